@@ -18,7 +18,8 @@ class UsageError(AvoError):
 
 def unknown(kind: str, name: str, known: Iterable[str], fix: str = "") -> UsageError:
     names = sorted(known)
-    close = difflib.get_close_matches(name, names, n=1)
+    folded = {each.lower(): each for each in names}
+    close = [folded[match] for match in difflib.get_close_matches(name.lower(), folded, n=1)]
     hint = f"Did you mean {close[0]}?" if close else f"Known: {', '.join(names) or 'none'}."
     return UsageError(f"There is no {kind} {name!r}. {hint} {fix}".strip())
 

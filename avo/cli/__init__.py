@@ -4,10 +4,12 @@ import errno
 import os
 import signal
 import sys
+from collections.abc import Callable
 
 import typer
 
 from avo.cli import agent, judging, kb, runs, working
+from avo.cli.menu import Menu
 from avo.errors import AvoError
 from avo.text import printable
 
@@ -15,17 +17,43 @@ _SETTINGS = {"help_option_names": ["-h", "--help"]}
 
 app = typer.Typer(
     help="AVO makes compute kernels faster, and proves each gain.",
+    epilog="Try it with no API key: avo run --task mha_cpu --model tuner",
+    cls=Menu,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings=_SETTINGS,
 )
-for _command in (
-    *(agent.run, working.start, working.call, working.mcp, working.say, working.verify, working.explain, judging.judge),
-    *(runs.status, runs.log, runs.pack, runs.unpack, judging.tasks, judging.doctor),
-):
-    app.command()(_command)
-app.add_typer(kb.app, name="kb")
+_COMMANDS: dict[str, list[Callable[..., None]]] = {
+    "Search": [
+        agent.run,
+        working.say,
+    ],
+    "See the results": [
+        runs.status,
+        runs.log,
+        working.verify,
+        working.explain,
+    ],
+    "Work by hand, or with your own agent": [
+        judging.judge,
+        working.start,
+        working.call,
+        working.mcp,
+    ],
+    "Move a run": [
+        runs.pack,
+        runs.unpack,
+    ],
+    "Set up": [
+        judging.tasks,
+        judging.doctor,
+    ],
+}
+for _heading, _commands in _COMMANDS.items():
+    for _command in _commands:
+        app.command(rich_help_panel=_heading)(_command)
+app.add_typer(kb.app, name="kb", rich_help_panel="Set up")
 
 
 def _interrupt(*_: object) -> None:
@@ -36,7 +64,7 @@ def _serve(command: typer.Typer, name: str) -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # nohup means it
             signal.signal(number, _interrupt)
-    for stream in (sys.stdout, sys.stderr):
+    for stream in filter(None, (sys.stdout, sys.stderr)):  # a closed one is None
         stream.reconfigure(errors="replace", line_buffering=True)  # type: ignore[union-attr]
     try:
         if sys.platform != "linux":
