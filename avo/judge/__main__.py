@@ -13,7 +13,7 @@ from avo.errors import AvoError, problems
 from avo.judge.confine import end_with_parent
 from avo.judge.faults import NoDevice
 from avo.judge.protocol import Reply, Request
-from avo.judge.service import Service
+from avo.judge.serving import service_for
 
 
 def serve(folder: Path) -> None:
@@ -27,7 +27,7 @@ def serve(folder: Path) -> None:
     for line in sys.stdin.buffer:
         try:
             request = Request.model_validate_json(line)
-            service = service or Service(request, folder, lambda text: send(Reply(progress=text)))
+            service = service or service_for(request, folder, lambda text: send(Reply(progress=text)))
             send(Reply(result=service.answer(request).model_dump(mode="json")))
         except ValidationError as error:
             send(Reply(error=f"The judge cannot read the request: {problems(error)}"))

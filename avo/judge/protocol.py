@@ -1,5 +1,6 @@
 """What crosses the judge's pipes, one JSON object a line."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Generic, Literal, TypeVar
 
@@ -18,14 +19,28 @@ class Message(BaseModel):
 
 
 class Ratio(Message):
-    """A speed-up with its 95% interval. A single replicate has no interval."""
+    """A speed-up or, for a task with a score of its own, a difference, in which positive is better.
 
-    speedup: float
+    `low` and `high` are its 95% interval. A single replicate has none, and that of an exact score has no width.
+    """
+
+    speedup: float | None = None
+    difference: float | None = None
     low: float | None = None
     high: float | None = None
 
+    @property
+    def gain(self) -> float | None:
+        return gain(self.speedup, self.difference)
+
+
+def gain(speedup: float | None, difference: float | None) -> float | None:
+    """Positive is better, on either kind of task. None for a failure."""
+    return math.log(speedup) if speedup else difference
+
 
 class CaseRow(Ratio):
+    speedup: float
     case: str
     seconds: float
     opponent_seconds: float
@@ -35,9 +50,14 @@ class CaseRow(Ratio):
 class Verdict(Message):
     outcome: Outcome
     speedup: float | None = None
+    difference: float | None = None
     low: float | None = None
     high: float | None = None
     reason: str
+    score: float | None = None
+    opponent_score: float | None = None
+    metrics: dict[str, float] = {}
+    """Every number that a scoring command reported for the candidate."""
     cases: list[CaseRow] = []
     replicates: int = 0
     notes: list[str] = []
@@ -45,6 +65,10 @@ class Verdict(Message):
     """False if it never reached the device."""
     disturbed: bool = False
     """Another process was using the core."""
+
+    @property
+    def gain(self) -> float | None:
+        return gain(self.speedup, self.difference)
 
     @property
     def settled(self) -> bool:
@@ -68,6 +92,15 @@ class TaskInfo(Message):
     threads: int
     forbid: list[str]
     public: list[str]
+    format: str = "avo"
+    entry: str = "kernel.py"
+    """The candidate's main file, for which a single file stands."""
+    editable: list[str] = []
+    """Globs for the only files that a candidate may hold, if there is such a rule. See `tasks.scored.repo.matches`."""
+    metric: str | None = None
+    """The name of the task's own score. None if it is timed."""
+    minimise: bool = False
+    notes: list[str] = []
 
 
 class Described(Message):
@@ -104,6 +137,8 @@ class Standing(Message):
     """One candidate beside its rivals, all timed in the same shuffled turns."""
 
     cases: list[CaseTimes]
+    """Empty for a task with a score of its own."""
+    scores: dict[str, float] = {}
     over: dict[str, Ratio]
     over_held_out: dict[str, Ratio] = {}
     replicates: int

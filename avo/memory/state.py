@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from avo.judge.protocol import Outcome, Ratio, Standing, TaskInfo, Verdict
+from avo.judge.protocol import Outcome, Ratio, Standing, TaskInfo, Verdict, gain
 from avo.memory import events
 from avo.memory.events import FORMAT, Event, Said, Sitting, Usage
 from avo.memory.signals import Signals
@@ -27,6 +27,8 @@ class Entry(BaseModel):
     against: str | None = None
     outcome: Outcome | None = None
     speedup: float | None = None
+    difference: float | None = None
+    score: float | None = None
     low: float | None = None
     high: float | None = None
     reason: str = ""
@@ -35,6 +37,10 @@ class Entry(BaseModel):
     @property
     def number(self) -> int:
         return int(self.name[1:])
+
+    @property
+    def gain(self) -> float | None:
+        return gain(self.speedup, self.difference)
 
     @classmethod
     def of(cls, event: events.Attempted | events.Committed) -> Self:
@@ -47,7 +53,8 @@ class Entry(BaseModel):
 
 
 def _headline(verdict: Verdict) -> dict[str, object]:
-    return verdict.model_dump(include={"outcome", "speedup", "low", "high"}) | {"reason": one_line(verdict.reason, 200)}
+    figures = verdict.model_dump(include={"outcome", "speedup", "difference", "score", "low", "high"})
+    return figures | {"reason": one_line(verdict.reason, 200)}
 
 
 class Review(BaseModel):
@@ -96,7 +103,7 @@ class Memory(BaseModel):
     def headline(self) -> Ratio | None:
         """The champion over v0, measured directly."""
         if self.champion == "v0":
-            return Ratio(speedup=1)
+            return Ratio(difference=0) if self.task.metric else Ratio(speedup=1)
         return self.standing.over.get("v0") if self.standing else None
 
     def version(self, name: str) -> Entry | None:

@@ -5,12 +5,19 @@ from avo.memory.state import Entry
 from avo.text import one_line, printable, table
 
 
+def figure(value: Ratio | Verdict | Entry, decimals: int = 3) -> str:
+    """The speed-up or the difference, without its interval."""
+    if value.difference is not None:
+        return f"{value.difference:+.6g}"
+    return "" if value.speedup is None else f"{value.speedup:.{decimals}f}×"
+
+
 def ratio(value: Ratio | Verdict | Entry) -> str:
-    if value.speedup is None:
-        return ""
     if value.low is None or value.high is None:
-        return f"{value.speedup:.3f}×"
-    return f"{value.speedup:.3f}× [{value.low:.3f}, {value.high:.3f}]"
+        return figure(value)
+    if value.difference is None:
+        return f"{figure(value)} [{value.low:.3f}, {value.high:.3f}]"
+    return figure(value) + f" [{value.low:+.4g}, {value.high:+.4g}]" * (value.low < value.high)
 
 
 def _rates(cells: list[list[tuple[float | None, float]]]) -> tuple[str, list[list[str]]]:
@@ -39,16 +46,24 @@ def headline(verdict: Verdict, opponent: str = "") -> str:
 
 
 def verdict(value: Verdict, candidate: str, opponent: str) -> str:
-    rows = [case_table(value.cases, candidate, opponent)] if value.cases else []
-    return "\n".join([headline(value, opponent), *rows, *value.notes])
+    return "\n".join(filter(None, [headline(value, opponent), _sides(value, candidate, opponent), *value.notes]))
+
+
+def _sides(value: Verdict, candidate: str, opponent: str) -> str:
+    if value.score is not None:
+        return f"Score: {value.score:.10g} for {candidate}, {value.opponent_score:.10g} for {opponent}."
+    return case_table(value.cases, candidate, opponent) if value.cases else ""
 
 
 def standing(value: Standing, held_out: bool = False) -> str:
     """Held-out cases are for the user's eyes only."""
     cases = [case for case in value.cases if held_out or not case.held_out]
-    names = list(cases[0].seconds)
-    unit, rates = _rates([[(case.work, case.seconds[name]) for name in names] for case in cases])
-    body = [[case.case + " (held out)" * case.held_out, *cells] for case, cells in zip(cases, rates, strict=True)]
+    names = list(value.scores or cases[0].seconds)
+    if value.scores:
+        unit, body = "", [["score", *(f"{score:.10g}" for score in value.scores.values())]]
+    else:
+        unit, rates = _rates([[(case.work, case.seconds[name]) for name in names] for case in cases])
+        body = [[case.case + " (held out)" * case.held_out, *cells] for case, cells in zip(cases, rates, strict=True)]
     lines = [table([[unit, *names], *body])]
     for name, over in value.over.items():
         unseen = f"; held out {ratio(value.over_held_out[name])}" if held_out and value.over_held_out else ""
@@ -59,7 +74,7 @@ def standing(value: Standing, held_out: bool = False) -> str:
 def entry(value: Entry) -> str:
     if value.outcome is None:
         score = "not judged" if value.against else "the seed"
-    elif value.speedup is None:
+    elif value.gain is None:
         score = f"{value.outcome} ({one_line(value.reason, 120)})"
     else:
         score = f"{value.outcome} {ratio(value)} against {value.against}"
@@ -68,13 +83,16 @@ def entry(value: Entry) -> str:
 
 def commit_message(name: str, idea: str, value: Verdict, against: str, beside: Standing | None) -> str:
     subject, _, body = printable(idea).strip().partition("\n")
-    gain = f"{value.speedup:.3f}× {against}" if value.outcome == "faster" else f"stepping stone, ties {against}"
+    gain = f"{figure(value)} {against}" if value.outcome == "faster" else f"stepping stone, ties {against}"
+    method = f"Geometric mean and 95% interval, from {value.replicates} pairs of fresh workers."
+    if value.difference is not None:
+        method = f"Pairs of runs of the task's command: {value.replicates}. A positive difference is better."
     parts = [
         f"{name}: {one_line(subject, 80)} ({gain})",
         subject if len(subject) > 80 else "",
         body.strip(),
-        f"{headline(value, against)}\nGeometric mean and 95% interval, from {value.replicates} pairs of fresh workers.",
-        case_table(value.cases, name, against),
+        f"{headline(value, against)}\n{method}",
+        _sides(value, name, against),
         standing_on_machine(beside) if beside else "",
     ]
     return "\n\n".join(filter(None, parts)) + "\n"

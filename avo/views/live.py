@@ -110,7 +110,7 @@ class Reporter:
 
     def _step(self, reply: events.Replied) -> None:
         memory, left = self._run.memory, self._run.hours_left()
-        gain = f" {memory.headline.speedup:.2f}×" if memory.headline else ""
+        gain = f" {wording.figure(memory.headline, 2)}" if memory.headline else ""
         clock = f"{duration(self._run.hours)} used" if left is None else f"{duration(left)} left"
         facts = [f"step {memory.steps}", f"champion {memory.champion}{gain}", spend(memory), projection(memory), clock]
         self._screen.say(" · ".join(filter(None, facts)), "bold")

@@ -1,0 +1,1 @@
+"""The judge of tasks that a command scores."""

@@ -1,0 +1,1 @@
+"""Tasks that a command of the user's own scores: task.toml, and OpenEvolve projects."""
