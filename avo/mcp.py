@@ -16,6 +16,7 @@ from avo import toolbox
 from avo.agent import outside
 from avo.agent.outside import Answer
 from avo.errors import AvoError, UsageError, problems
+from avo.judge.transports import HERE, Route
 from avo.run.home import Place, home, run_names
 from avo.tasks import catalog
 from avo.text import printable
@@ -43,8 +44,8 @@ class Wait(BaseModel):
 class Desk:
     """One call at a time, in a thread, so that it outlasts the client's timeout."""
 
-    def __init__(self, place: Place | None, patience: float, allow_read: Sequence[Path]) -> None:
-        self._place, self._patience, self._allow_read = place, patience, allow_read
+    def __init__(self, place: Place | None, patience: float, allow_read: Sequence[Path], route: Route = HERE) -> None:
+        self._place, self._patience, self._allow_read, self._route = place, patience, allow_read, route
         self._job: tuple[str, Future[Answer]] | None = None
         self._progress = ""
         self._turn = anyio.Lock()
@@ -88,7 +89,7 @@ class Desk:
             return self._start(arguments)
         if not self._place:
             raise UsageError("There is no run yet. Call start.")
-        return outside.call(self._place, tool, arguments, self._note, self._allow_read)
+        return outside.call(self._place, tool, arguments, self._note, self._allow_read, self._route)
 
     def _start(self, arguments: dict[str, Any]) -> Answer:
         try:
@@ -102,13 +103,13 @@ class Desk:
             place = Place.existing(wish.run) if wish.run else self._place
         if not place:
             raise UsageError(f"Give a task, or a run to take up. Runs in {home()}: {', '.join(run_names()) or 'none'}.")
-        answer = outside.start(place, task, wish.origin or None, self._note, self._allow_read)
+        answer = outside.start(place, task, wish.origin or None, self._note, self._allow_read, self._route)
         self._place = place
         return answer
 
 
-def serve(place: Place | None, patience: float, allow_read: Sequence[Path]) -> None:
-    desk = Desk(place, patience, allow_read)
+def serve(place: Place | None, patience: float, allow_read: Sequence[Path], route: Route = HERE) -> None:
+    desk = Desk(place, patience, allow_read, route)
     schemas = [{"name": "start", **described(Start)}, *toolbox.schemas(), {"name": "wait", **described(Wait)}]
 
     async def list_tools(*_: object) -> types.ListToolsResult:

@@ -10,6 +10,7 @@ from avo.agent import supervisor
 from avo.agent.briefing import briefing, prompt_text
 from avo.errors import UsageError, unknown
 from avo.judge.client import Progress
+from avo.judge.transports import HERE, Route
 from avo.run.home import Place
 from avo.run.opening import open_run
 
@@ -20,20 +21,36 @@ class Answer:
     failed: bool = False
 
 
-def start(place: Place, task: str | None, origin: str | None, progress: Progress, allow_read: Sequence[Path]) -> Answer:
+def start(
+    place: Place,
+    task: str | None,
+    origin: str | None,
+    progress: Progress,
+    allow_read: Sequence[Path],
+    route: Route = HERE,
+) -> Answer:
     """Make the run or find it, and say all that our own agent would be told."""
     said: list[str] = []
     parent = place.origin(origin)
-    with open_run(place, task, say=said.append, progress=progress, allow_read=allow_read, origin=parent) as run:
+    with open_run(
+        place, task, say=said.append, progress=progress, allow_read=allow_read, route=route, origin=parent
+    ) as run:
         supervisor.hear_user(run)
         return Answer("\n\n".join(["\n".join(said), prompt_text("system"), briefing(run)]))
 
 
-def call(place: Place, tool: str, arguments: dict[str, Any], progress: Progress, allow_read: Sequence[Path]) -> Answer:
+def call(
+    place: Place,
+    tool: str,
+    arguments: dict[str, Any],
+    progress: Progress,
+    allow_read: Sequence[Path],
+    route: Route = HERE,
+) -> Answer:
     if tool not in toolbox.TOOLS:
         raise unknown("tool", tool, toolbox.TOOLS)
     toolbox.parse(tool, arguments, UsageError)
     said: list[str] = []
-    with open_run(place, say=said.append, progress=progress, allow_read=allow_read, announce=False) as run:
+    with open_run(place, say=said.append, progress=progress, allow_read=allow_read, route=route, announce=False) as run:
         called = toolbox.call(run, tool, arguments)
         return Answer("\n\n".join([*said, called.result, *supervisor.for_outside_agent(run)]), called.failed)

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from avo.cli.options import TASK_HELP, AllowRead, NewName, Origin
+from avo.cli.options import TASK_HELP, AllowRead, JudgeVia, NewName, Origin, Ray
 from avo.errors import AvoError, UsageError
+from avo.judge.transports import Route
 from avo.tasks import catalog
 
 if TYPE_CHECKING:
@@ -45,6 +46,8 @@ def run(
     origin: Origin = None,
     resume: Annotated[Path | None, typer.Option(metavar="MEMORY.json", help="Resume the run of this file.")] = None,
     allow_read: AllowRead = None,
+    via: JudgeVia = None,
+    ray: Ray = None,
 ) -> None:
     """Let the agent work on a task. The same command resumes, with the last sitting's flags as its defaults."""
     from avo import models
@@ -54,7 +57,7 @@ def run(
     from avo.run.opening import open_run
     from avo.views.live import Screen
 
-    source = catalog.locate(task) if task else None
+    source, route = catalog.locate(task) if task else None, Route(via, ray)
     if resume:
         place = Place.of_checkpoint(resume)
         if name not in (None, place.name):
@@ -83,13 +86,17 @@ def run(
         raise UsageError(f"--base-url {base_url} is not a web address. Begin it with http:// or https://.")
     try:
         with Screen() as screen:
-            parent, seat = place.origin(origin), _connect(sitting, source, place.exists())
+            parent, seat = (
+                place.origin(origin),
+                _connect(sitting, None if place.route(route).far else source, place.exists()),
+            )
             with open_run(
                 place,
                 source,
                 say=screen.say,
                 progress=screen.progress,
                 allow_read=allow_read or (),
+                route=route,
                 needs_device=True,
                 origin=parent,
             ) as opened:

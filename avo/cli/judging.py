@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from avo import files
-from avo.cli.options import TASK_HELP, AllowRead, Json, TaskName
+from avo.cli.options import TASK_HELP, AllowRead, Json, JudgeVia, Ray, TaskName
 from avo.errors import AvoError
+from avo.judge.transports import Route
 from avo.tasks import catalog
 from avo.text import printable
 
@@ -20,6 +21,8 @@ def judge(
     against: Annotated[Path | None, typer.Option(metavar="CANDIDATE", help=_CANDIDATE)] = None,
     as_json: Json = False,
     allow_read: AllowRead = None,
+    via: JudgeVia = None,
+    ray: Ray = None,
 ) -> None:
     """Check candidates and time each against an opponent. Exits 1 if any is wrong, broken or cheated."""
     from avo.judge.protocol import Compare, Describe, Prepare, Test
@@ -34,7 +37,7 @@ def judge(
     failed = False
     with (
         Screen(stderr=True) as screen,
-        judge_for(source, home(), screen.progress, allow_read or ()) as judging,
+        judge_for(source, home(), screen.progress, allow_read or (), Route(via, ray)) as judging,
     ):
         seed = judging.ask(Describe()).seed
         machine = judging.ask(Prepare())
@@ -60,14 +63,18 @@ def tasks() -> None:
         print(f"{name:14} {task.summary:33} needs {task.target.needs}{'  (runs here)' * (name in here)}")
 
 
-def doctor(task: Annotated[str | None, typer.Argument(metavar="[TASK]", help=TASK_HELP)] = None) -> None:
+def doctor(
+    task: Annotated[str | None, typer.Argument(metavar="[TASK]", help=TASK_HELP)] = None,
+    via: JudgeVia = None,
+    ray: Ray = None,
+) -> None:
     """Check this machine's set-up, down to building and running a seed."""
     from avo.views.doctor import examine
     from avo.views.live import Screen
 
     failed = False
     with Screen() as screen:
-        for finding in examine(catalog.locate(task) if task else None, screen.progress):
+        for finding in examine(catalog.locate(task) if task else None, screen.progress, Route(via, ray)):
             mark, style = ("ok", "") if finding.ok else ("FAILED", "red") if finding.needed else ("missing", "yellow")
             screen.say(f"{mark:8}{finding.subject:12} {finding.text}", style)
             failed |= finding.needed and not finding.ok

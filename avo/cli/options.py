@@ -1,5 +1,6 @@
 """Arguments that several commands take."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -16,5 +17,20 @@ Origin = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, one object a line.")]
 AllowRead = Annotated[
     list[Path] | None,
-    typer.Option(exists=True, resolve_path=True, help="Let the sandbox read this too: a toolkit, or data. Repeatable."),
+    typer.Option(
+        parser=lambda text: Path(os.path.abspath(text)),
+        metavar="PATH",
+        help="Let the sandbox read this too, on the judge's machine: a toolkit, or data. Repeatable.",
+    ),
+]
+JudgeVia = Annotated[
+    str | None,
+    typer.Option(
+        "--judge-via",
+        metavar="COMMAND",
+        help="Judge on the machine behind this command, such as 'ssh host'. A run remembers it; '' means here again.",
+    ),
+]
+Ray = Annotated[
+    str | None, typer.Option("--ray", metavar="ADDRESS", help="Judge on this Ray cluster. A run remembers it.")
 ]

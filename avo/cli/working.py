@@ -1,19 +1,33 @@
 """Commands that change a run, for a person or an outside agent."""
 
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from avo.cli.options import AllowRead, Json, NewName, Origin, RunName, TaskName
+from avo.cli.options import AllowRead, Json, JudgeVia, NewName, Origin, Ray, RunName, TaskName
 from avo.errors import UsageError
 from avo.files import MAX_BYTES
+from avo.judge.transports import Route
 from avo.tasks import catalog
 from avo.text import printable
 
+if TYPE_CHECKING:
+    from avo.run.run import Run
+    from avo.views.live import Screen
 
-def start(task: TaskName, name: NewName = None, origin: Origin = None, allow_read: AllowRead = None) -> None:
+
+def start(
+    task: TaskName,
+    name: NewName = None,
+    origin: Origin = None,
+    allow_read: AllowRead = None,
+    via: JudgeVia = None,
+    ray: Ray = None,
+) -> None:
     """Make a run without a model, for a person or an outside agent, and print its brief."""
     from avo import toolbox
     from avo.agent import outside
@@ -23,7 +37,7 @@ def start(task: TaskName, name: NewName = None, origin: Origin = None, allow_rea
     source = catalog.locate(task)
     place = Place(home(), name or catalog.short_name(source))
     with Screen() as screen:
-        screen.say(outside.start(place, source, origin, screen.progress, allow_read or ()).text)
+        screen.say(outside.start(place, source, origin, screen.progress, allow_read or (), Route(via, ray)).text)
         screen.say(f"\n# Tools\n\navo call {shlex.quote(place.name)} TOOL key=value … (key=@file reads a file)\n")
         for tool in toolbox.schemas():
             screen.say(f"{toolbox.usage(tool['name'])}: {tool['description']}")
@@ -37,6 +51,8 @@ def call(
         typer.Argument(metavar="[KEY=VALUE]...", help="KEY=@FILE reads a file, and @- standard input."),
     ] = None,
     allow_read: AllowRead = None,
+    via: JudgeVia = None,
+    ray: Ray = None,
 ) -> None:
     """Make one tool call on a run, as the agent would."""
     from avo.agent import outside
@@ -45,7 +61,7 @@ def call(
 
     place, values = Place.existing(name), dict(map(key_and_value, arguments or []))
     with Screen(stderr=True) as screen:
-        answer = outside.call(place, tool, values, screen.progress, allow_read or ())
+        answer = outside.call(place, tool, values, screen.progress, allow_read or (), Route(via, ray))
     print(answer.text)
     raise typer.Exit(int(answer.failed))
 
@@ -54,12 +70,14 @@ def mcp(
     name: Annotated[str | None, typer.Argument(metavar="[RUN]", help="Else the agent chooses, with `start`.")] = None,
     patience: Annotated[float, typer.Option(min=0, help="Seconds before a long call answers `still at work`.")] = 45,
     allow_read: AllowRead = None,
+    via: JudgeVia = None,
+    ray: Ray = None,
 ) -> None:
     """Serve the tools to Claude Code, Codex, Cursor or any other MCP client, over standard input and output."""
     from avo.mcp import serve
     from avo.run.home import Place
 
-    serve(Place.existing(name) if name else None, patience, allow_read or ())
+    serve(Place.existing(name) if name else None, patience, allow_read or (), Route(via, ray))
 
 
 def key_and_value(text: str) -> tuple[str, str]:
@@ -91,21 +109,31 @@ def say(name: RunName, text: Annotated[list[str], typer.Argument(metavar="TEXT")
     print("The agent will hear it before its next step." if place.in_use() else "It is kept until the run goes on.")
 
 
-def verify(name: RunName, as_json: Json = False, allow_read: AllowRead = None) -> None:
+@contextmanager
+def _opened(name: str, allow_read: list[Path] | None, route: Route) -> Iterator[tuple["Run", "Screen"]]:
+    from avo.run.home import Place
+    from avo.run.opening import open_run
+    from avo.views.live import Screen
+
+    place, paths = Place.existing(name), allow_read or ()
+    with (
+        Screen(stderr=True) as screen,
+        open_run(place, say=screen.say, progress=screen.progress, allow_read=paths, route=route, announce=False) as run,
+    ):
+        yield run, screen
+
+
+def verify(
+    name: RunName, as_json: Json = False, allow_read: AllowRead = None, via: JudgeVia = None, ray: Ray = None
+) -> None:
     """Measure the champion anew against v0 and the baselines, on all cases and the held-out ones."""
     from avo.run import wording
-    from avo.run.home import Place
     from avo.run.mending import unvouched
-    from avo.run.opening import notice_task, open_run
+    from avo.run.opening import notice_task
     from avo.views import status
     from avo.views.live import Screen
 
-    with (
-        Screen(stderr=True) as screen,
-        open_run(
-            Place.existing(name), say=screen.say, progress=screen.progress, allow_read=allow_read or (), announce=False
-        ) as opened,
-    ):
+    with _opened(name, allow_read, Route(via, ray)) as (opened, screen):
         notice_task(opened, screen.say)
         standing = opened.measure_champion(verify=True)
         standing = standing.model_copy(update={"notes": [*standing.notes, *unvouched(opened)]})
@@ -116,18 +144,13 @@ def verify(name: RunName, as_json: Json = False, allow_read: AllowRead = None) -
         Screen().say("\n".join(parts))
 
 
-def explain(name: RunName, as_json: Json = False, allow_read: AllowRead = None) -> None:
+def explain(
+    name: RunName, as_json: Json = False, allow_read: AllowRead = None, via: JudgeVia = None, ray: Ray = None
+) -> None:
     """Measure each version against its parent, and the champion against itself without that version's change."""
     from avo.run import ablation, wording
-    from avo.run.home import Place
-    from avo.run.opening import open_run
-    from avo.views.live import Screen
 
-    place = Place.existing(name)
-    with (
-        Screen(stderr=True) as screen,
-        open_run(place, say=screen.say, progress=screen.progress, allow_read=allow_read or (), announce=False) as run,
-    ):
+    with _opened(name, allow_read, Route(via, ray)) as (run, screen):
         if len(run.memory.versions) == 1:
             screen.say("There is nothing to explain: the only version is the seed.")
         for part in ablation.explain(run):

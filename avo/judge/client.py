@@ -11,6 +11,7 @@ from typing import Self
 from avo.errors import AvoError
 from avo.judge.faults import NoDevice
 from avo.judge.protocol import Action, Reply, Request, Result
+from avo.judge.transports import HERE, Route
 
 Progress = Callable[[str], None]
 
@@ -26,8 +27,9 @@ class Judge:
         allow_read: Sequence[Path] = (),
         hide: Sequence[Path] = (),
         include: Sequence[Path] = (),
+        route: Route = HERE,
     ) -> None:
-        self.task, self.progress = task, progress
+        self.task, self.progress, self.route = task, progress, route
         self._paths = {"allow_read": list(allow_read), "hide": list(hide), "include": list(include)}
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -42,7 +44,13 @@ class Judge:
             raise (NoDevice if reply.no_device else AvoError)(reply.error)
         return action.result_type().model_validate(reply.result)
 
+    def fleet(self) -> list["Judge"]:
+        """A judge for each device that the route reaches: this one first, each for one thread, all closed with it."""
+        return [self]
+
     def _exchange(self, request: Request) -> Reply:
+        if self.route.far:
+            raise AvoError(f"{self.route} is not supported yet.")
         if self._process is None or self._process.poll() is not None:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "avo.judge"],

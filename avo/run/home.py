@@ -1,17 +1,22 @@
 """Where runs live."""
 
 import fcntl
+import json
 import os
 import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
+from avo import files
 from avo.errors import AvoError, UsageError, unknown
+from avo.judge.transports import HERE, Route
 from avo.memory.store import JOURNAL, read_checkpoint
+
+ROUTE = "route.json"  # a command that AVO executes, so it is never packed nor unpacked
 
 
 def home() -> Path:
@@ -80,6 +85,22 @@ class Place:
 
     def exists(self) -> bool:
         return (self.memory / JOURNAL).exists()
+
+    def route(self, wish: Route = HERE) -> Route:
+        """The way to this run's judge: the one wished for, else the one remembered."""
+        file = self.memory / ROUTE
+        if wish.given or not (self.exists() and file.exists()):
+            return wish
+        try:
+            return Route(**json.loads(file.read_bytes()))
+        except (ValueError, TypeError, AttributeError) as error:
+            raise AvoError(f"{file} is damaged. Give --judge-via or --ray again.") from error
+
+    def remember(self, route: Route) -> None:
+        if route.far:
+            files.replace_atomically(self.memory / ROUTE, json.dumps(asdict(route)).encode())
+        else:
+            (self.memory / ROUTE).unlink(missing_ok=True)
 
     def require_free(self) -> None:
         if self.exists() or self.workspace.exists():

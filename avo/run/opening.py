@@ -10,6 +10,7 @@ from avo.errors import AvoError, UsageError
 from avo.judge.client import Judge, Progress
 from avo.judge.faults import NoDevice
 from avo.judge.protocol import Compile, Describe, Described, Measure, Prepare, Standing
+from avo.judge.transports import HERE, Route
 from avo.lineage import Lineage
 from avo.memory.events import Committed, Started, TaskChanged
 from avo.memory.store import CHECKPOINT, Store, read_checkpoint
@@ -23,8 +24,11 @@ from avo.tasks.catalog import BUILT_IN
 Say = Callable[[str], None]
 
 
-def judge_for(task: str, root: Path, progress: Progress, allow_read: Sequence[Path]) -> Judge:
-    return Judge(task, progress, allow_read, private_folders(root), knowledge.include_folders())
+def judge_for(task: str, root: Path, progress: Progress, allow_read: Sequence[Path], route: Route = HERE) -> Judge:
+    for path in () if route.far else allow_read:
+        if not path.exists():
+            raise UsageError(f"--allow-read {path} does not exist. Name a file or folder of the judge's machine.")
+    return Judge(task, progress, allow_read, private_folders(root), knowledge.include_folders(), route)
 
 
 @contextmanager
@@ -35,39 +39,49 @@ def open_run(
     say: Say = lambda _: None,
     progress: Progress = lambda _: None,
     allow_read: Sequence[Path] = (),
+    route: Route = HERE,
     needs_device: bool = False,
     origin: Place | None = None,
     announce: bool = True,
 ) -> Iterator[Run]:
     """`task` comes from `catalog.locate`. A run that exists knows its own, and has no use for an `origin`."""
+    wish, route = route, place.route(route)
     with ExitStack() as stack:
         exists, orphaned = place.exists(), not place.exists() and _has_lineage(place)
         if exists:
             stack.enter_context(place.locked())
             memory = Store(place.memory).memory
             task = _same_task(place, memory.source, task)
-            allow_read = allow_read or [Path(path) for path in (memory.sitting.allow_read if memory.sitting else [])]
+            earlier = map(Path, memory.sitting.allow_read if memory.sitting else [])
+            allow_read = allow_read or [path for path in earlier if route.far or path.exists()]
         elif not orphaned:
             place.require_free()
         assert task
         new = not (exists or orphaned)
         heritage = Heritage.of(origin) if origin and new else None
-        judge = stack.enter_context(judge_for(task, place.root, progress, allow_read))
+        judge = stack.enter_context(judge_for(task, place.root, progress, allow_read, route))
         if not exists:
             described = judge.ask(Describe())
             standing = _try_seed(judge, described, needs_device, say) if new else None
             place.memory.mkdir(parents=True, exist_ok=True)
             stack.enter_context(place.locked())
+            place.remember(route)
             if new:
                 _create(place, task, described, standing, heritage)
             else:
                 _begin_journal_again(place, task, described)
+        elif wish.given:
+            if wish.far:
+                judge.ask(Describe())  # a mistyped route must not replace one that works
+            place.remember(wish)
         if not place.workspace.exists() and place.draft.exists():
             place.draft.rename(place.workspace)
         run = Run(place, judge)
         stack.callback(run.close)
         if announce:
             say(f"{'new run' if new else 'resuming'} {place.name}: {place.workspace}")
+            if route.far:
+                say(f"The judge is reached by {route}.")
         for finding in mend(run):
             say(finding)
         if heritage and run.memory.standing:

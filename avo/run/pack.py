@@ -9,10 +9,11 @@ from pathlib import Path
 from avo import files
 from avo.errors import AvoError, UsageError
 from avo.files import Files
+from avo.judge.transports import HERE
 from avo.lineage import Lineage
 from avo.memory.events import TaskChanged
 from avo.memory.store import CHECKPOINT, JOURNAL, Store, read_checkpoint
-from avo.run.home import Place, home
+from avo.run.home import ROUTE, Place, home
 from avo.tasks.catalog import BUILT_IN
 
 MAX_UNPACKED_BYTES = 8 << 30
@@ -94,8 +95,8 @@ def unpack(file: Path, name: str | None) -> Place:
             shutil.copytree(folder / "workspace", place.draft, dirs_exist_ok=True)
         store.memory.run = place.name
         store.save()
-        shutil.copytree(
-            folder, place.memory, ignore=lambda at, _: [_BUNDLE, "workspace"] * (at == scratch), dirs_exist_ok=True
-        )
+        place.remember(HERE)
+        apart = [_BUNDLE, "workspace", *(path.name for path in folder.iterdir() if path.name.casefold() == ROUTE)]
+        shutil.copytree(folder, place.memory, ignore=lambda at, _: apart * (at == scratch), dirs_exist_ok=True)
     place.draft.rename(place.workspace)
     return place

@@ -12,6 +12,7 @@ from avo.judge import sandbox, toolchain
 from avo.judge.client import Judge, Progress
 from avo.judge.devices import nvml
 from avo.judge.protocol import Describe, Prepare, Test
+from avo.judge.transports import HERE, Route
 from avo.tasks import catalog
 
 
@@ -30,7 +31,7 @@ def gpu_capability() -> int | None:
         return None
 
 
-def examine(task: str | None, progress: Progress) -> Iterator[Finding]:
+def examine(task: str | None, progress: Progress, route: Route = HERE) -> Iterator[Finding]:
     """Without a task, the CPU's attention task and the best fit for the GPU are tried."""
     yield Finding("Python", True, sys.version.split()[0], True)
     yield _finding("git", True, lambda: _need(shutil.which("git"), "Not found. Install git."))
@@ -52,7 +53,7 @@ def examine(task: str | None, progress: Progress) -> Iterator[Finding]:
     yield _finding("nvcc", False, lambda: toolchain.nvcc().version)
     on_gpu = [name for name in catalog.runnable(gpu_capability()) if not name.endswith("_cpu")]
     for name in [task] if task else ["mha_cpu", *on_gpu[:1]]:
-        yield _finding(catalog.short_name(name), True, lambda name=name: _try_seed(name, progress))  # type: ignore[misc]
+        yield _finding(catalog.short_name(name), True, lambda name=name: _try_seed(name, progress, route))  # type: ignore[misc]
 
 
 def _finding(subject: str, needed: bool, look: Callable[[], str]) -> Finding:
@@ -68,8 +69,8 @@ def _need(found: object, fix: str) -> str:
     return str(found)
 
 
-def _try_seed(task: str, progress: Progress) -> str:
-    with Judge(task, progress) as judge:
+def _try_seed(task: str, progress: Progress, route: Route) -> str:
+    with Judge(task, progress, route=route) as judge:
         machine = judge.ask(Prepare())
         if failure := judge.ask(Test(candidate=judge.ask(Describe()).seed)).failure:
             raise AvoError(f"The seed is {failure.outcome}: {failure.reason}")
