@@ -4,6 +4,7 @@ import functools
 from importlib.resources import files as resources
 
 from avo import files
+from avo.judge.protocol import TaskInfo
 from avo.memory.state import Memory
 from avo.run import wording
 from avo.run.run import Run
@@ -24,18 +25,16 @@ def briefing(run: Run, room: int = ROOM) -> str:
     standing = memory.standing
     working, _ = files.gather(run.place.workspace)
     same = working == run.files_of("champion")
-    rules = [f"Timed cases: {'; '.join(task.cases)}."]
-    rules += [f"Also checked: {'; '.join(task.checks)}."] * bool(task.checks)
-    rules += [f"Forbidden for doing the work: {', '.join(task.forbid)}."] * bool(task.forbid)
-    rules += [f"Files that the kernel finds in its working directory: {', '.join(task.public)}."] * bool(task.public)
-    rules += [f"CUDA is compiled for {task.arch}."] * bool(task.arch)
+    rules = [*(_scored_rules(task) if task.by_command else _timed_rules(task)), *task.notes]
     if standing:
         rules.append(wording.machine(standing.machine))
+    reference = task.reference.strip()
+    heading = "The commands:\n```sh" if task.by_command else "The reference:\n```python"
     text = prompt_text("opening").format(
         name=task.name,
         brief=task.brief,
         rules="\n".join(rules),
-        reference=task.reference.strip(),
+        reference=f"\n{heading}\n{reference}\n```\n" if reference else "",
         standing=wording.standing(standing) if standing else "Nothing has been timed yet.",
         overview="\n\n".join([overview(memory, room * 3 // 4), *_guidance(memory, room // 8)]),
         files=", ".join(list(working)[:50]),
@@ -43,6 +42,24 @@ def briefing(run: Run, room: int = ROOM) -> str:
         budget=budget_left(run),
     )
     return text.strip()
+
+
+def _timed_rules(task: TaskInfo) -> list[str]:
+    form = "`kernel.py`, whose `run(*inputs)` returns a new output"
+    form = form if task.format == "avo" else f"`{task.entry}`, in the task's own form"
+    rules = [prompt_text("timed").format(form=form), "", f"Timed cases: {'; '.join(task.cases)}."]
+    rules += [f"Also checked: {'; '.join(task.checks)}."] * bool(task.checks)
+    rules += [f"Forbidden for doing the work: {', '.join(task.forbid)}."] * bool(task.forbid)
+    rules += [f"Files that the kernel finds in its working directory: {', '.join(task.public)}."] * bool(task.public)
+    return rules + [f"CUDA is compiled for {task.arch}."] * bool(task.arch)
+
+
+def _scored_rules(task: TaskInfo) -> list[str]:
+    goal = "The score is the command's wall time, and less is better."
+    if task.metric:
+        goal = f"The score is {task.metric}, and {'less' if task.minimise else 'more'} is better. "
+        goal += "`faster` means a better score, and so does a positive difference."
+    return [prompt_text("scored").format(paths=", ".join(task.editable), goal=goal), ""]
 
 
 def _guidance(memory: Memory, room: int) -> list[str]:

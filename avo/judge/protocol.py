@@ -102,6 +102,11 @@ class TaskInfo(Message):
     minimise: bool = False
     notes: list[str] = []
 
+    @property
+    def by_command(self) -> bool:
+        """Whether a command of the user's own scores it. That may still be by time, and then `metric` is None."""
+        return self.format in ("command", "openevolve")
+
 
 class Described(Message):
     task: TaskInfo

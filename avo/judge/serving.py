@@ -1,10 +1,12 @@
 """Which kind of judge a task needs."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
 from avo.judge.protocol import Message, Request
+from avo.tasks.scored import finding
 
 
 class Answering(Protocol):
@@ -13,6 +15,11 @@ class Answering(Protocol):
 
 def service_for(request: Request, folder: Path, progress: Callable[[str], None]) -> Answering:
     """`folder` is the judge's own, and goes when it ends."""
+    if os.path.isabs(request.task) and (file := finding.find(Path(request.task))):
+        from avo.judge.scored.service import ScoredService
+        from avo.tasks.scored import openevolve, spec
+
+        return ScoredService((spec if file.suffix == ".toml" else openevolve).load(file), request, folder, progress)
     from avo.judge.service import Service
 
     return Service(request, folder, progress)

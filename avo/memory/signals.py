@@ -48,8 +48,8 @@ class Signals(BaseModel):
                 self._see_call(event)
             case events.Attempted() if event.verdict:
                 self._see_verdict(event.verdict, event.continues)
-            case events.Committed() if event.champion and event.verdict and event.verdict.speedup:
-                self.gains = [*self.gains, event.verdict.speedup][-5:]
+            case events.Committed() if event.champion and event.verdict and (factor := _factor(event.verdict)):
+                self.gains = [*self.gains, factor][-5:]
                 self.streaks, self.evaluations_since_gain, self.reviews_since_gain = Streaks(), 0, 0
             case events.Reviewed():
                 self.streaks, self.recent_calls = Streaks(), []
@@ -70,14 +70,14 @@ class Signals(BaseModel):
             self.last_change = request
 
     def _see_verdict(self, verdict: Verdict, continues: bool) -> None:
-        streaks, speedup = self.streaks, verdict.speedup
+        streaks, speedup = self.streaks, _factor(verdict)
         if not verdict.built:
             streaks.failed_checks_in_a_row += 1
             return
         self.evaluations_since_gain += 1
         streaks.steps_without_evaluation = streaks.failed_checks_in_a_row = 0
         streaks.wrong_in_a_row = 0 if speedup else streaks.wrong_in_a_row + 1
-        likely_gain = (verdict.low or 0) > 1
+        likely_gain = (verdict.low or 0) > (1 if verdict.difference is None else 0)
         progress = continues and (speedup or 0) > self.rewrite_best * (1 if likely_gain else _PROGRESS)
         streaks.evaluations_without_progress = 0 if progress else streaks.evaluations_without_progress + 1
         self.rewrite_best = max(speedup or 0, self.rewrite_best if continues else 0)
@@ -102,6 +102,14 @@ class Signals(BaseModel):
             if count >= limit * patience:
                 return cause.format(count)
         return None
+
+
+def _factor(verdict: Verdict) -> float | None:
+    """The speed-up, or about the factor by which the score is better. None for a failure."""
+    if verdict.difference is None:
+        return verdict.speedup
+    size = max(abs(value or 0) for value in (verdict.score, verdict.opponent_score, verdict.difference))
+    return math.exp(verdict.difference / size) if size else 1
 
 
 def _mark(*parts: object) -> int:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 from avo.judge.protocol import Verdict
 from avo.memory.events import Attempted, Carried, Committed, Noted
@@ -10,6 +11,11 @@ from avo.run.run import Run
 UNJUDGED = "refs/heads/unjudged/"
 # These read back what `wording.headline` writes.
 _TIMED = re.compile(r"^(faster|same|slower|unsure): ([\d.]+)× \[([\d.]+), ([\d.]+)\] against (v\d+)\. (.*)", re.M)
+_SCORED = re.compile(
+    r"^(faster|same|slower|unsure): ([-+][\d.e+-]+)(?: \[([\d.e+-]+), ([\d.e+-]+)\])? against (v\d+)\. (.*)"
+    r"(?:\n.*){0,2}?\nScore: ([\d.e+-]+) for \w+, ([\d.e+-]+) for v\d+\.$",
+    re.M,
+)
 _FAILED = re.compile(r"^(wrong|broken|cheated): (.*)", re.M)
 
 
@@ -60,6 +66,17 @@ def _read(run: Run, name: str, commit: str) -> tuple[str, Verdict | None, str] |
     if not (run.lineage.made_here(commit) and message.startswith(f"{name}: ")):
         return None
     idea = message.partition("\n")[0].removeprefix(f"{name}: ")
+    if run.memory.task.metric and (scored := _SCORED.findall(message)):
+        outcome, gain, low, high, against, reason, mine, theirs = scored[-1]
+        figures = {
+            "difference": gain,
+            "low": low or gain,
+            "high": high or gain,
+            "score": mine,
+            "opponent_score": theirs,
+        }
+        with suppress(ValueError):  # the agent's own words, in an attempt that failed
+            return idea, Verdict(outcome=outcome, reason=reason, **figures), against
     if timed := _TIMED.findall(message):
         outcome, speedup, low, high, against, reason = timed[-1]  # the agent's own words come before it
         return idea, Verdict(outcome=outcome, speedup=speedup, low=low, high=high, reason=reason), against

@@ -8,7 +8,7 @@ from avo.text import one_line, printable, table
 def figure(value: Ratio | Verdict | Entry, decimals: int = 3) -> str:
     """The speed-up or the difference, without its interval."""
     if value.difference is not None:
-        return f"{value.difference:+.6g}"
+        return f"{value.difference + 0:+.6g}"  # adding 0 turns -0 into 0
     return "" if value.speedup is None else f"{value.speedup:.{decimals}f}×"
 
 
@@ -78,6 +78,7 @@ def entry(value: Entry) -> str:
         score = f"{value.outcome} ({one_line(value.reason, 120)})"
     else:
         score = f"{value.outcome} {ratio(value)} against {value.against}"
+        score += "" if value.score is None else f", score {value.score:.6g}"
     return f"{value.name}  {score}: {one_line(value.idea, 160)}"
 
 

@@ -40,7 +40,7 @@ class Test(Tool):
 class Benchmark(Tool):
     """Build, test and time the working files against the champion. Whatever the verdict, they are kept."""
 
-    hypothesis: str = Field(min_length=1, max_length=4000, description="What you changed, and why it should be faster")
+    hypothesis: str = Field(min_length=1, max_length=4000, description="What you changed, and why it should pay")
 
     def use(self, run: Run) -> str:
         return describe(run, run.benchmark(self.hypothesis, run.working_files()))

@@ -29,6 +29,8 @@ class Tune(Tool):
     commit: bool = Field(False, description="Commit the result if it is faster")
 
     def use(self, run: Run) -> str:
+        if run.memory.task.by_command:
+            raise Refused("A task that a command scores has no knobs. Try values in the shell, and benchmark the best.")
         candidate = run.working_files()
         try:
             knobs = recipe.read(candidate).knobs

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from avo.judge.protocol import Ratio
 from avo.memory.events import Attempted, Committed
 from avo.memory.state import Entry, Memory
 from avo.memory.store import Store
@@ -13,7 +14,7 @@ from avo.views.live import duration, projection, spend
 
 def as_json(place: Place) -> dict[str, Any]:
     memory = Store(place.memory).memory
-    headline = memory.headline.model_dump() if memory.headline else dict.fromkeys(("speedup", "low", "high"))
+    headline = memory.headline.model_dump() if memory.headline else Ratio().model_dump()
     shown = {
         "run",
         "versions",
@@ -32,6 +33,8 @@ def as_json(place: Place) -> dict[str, Any]:
         **memory.model_dump(mode="json", include=shown),
         **headline,
         "task": memory.task.name,
+        "metric": memory.task.metric,
+        "score": memory.standing.scores.get(memory.champion) if memory.standing else None,
         "model": memory.sitting and memory.sitting.model,
         "attempts": memory.attempt_count,
         "cache_hit_rate": memory.usage.hit_rate,
@@ -47,7 +50,9 @@ def result(memory: Memory) -> str:
     if not memory.headline:
         return f"The champion is {memory.champion}. `avo verify {memory.run}` measures it on the changed task."
     checked = "verified" if memory.verified else f"`avo verify {memory.run}` measures it at length"
-    return f"The champion is {memory.champion}: {wording.ratio(memory.headline)} against v0 ({checked})."
+    gain = wording.ratio(memory.headline)
+    gain = f"{memory.task.metric} is better by {gain}" if memory.task.metric else gain
+    return f"The champion is {memory.champion}: {gain} against v0 ({checked})."
 
 
 def one(place: Place) -> str:

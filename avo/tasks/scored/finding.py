@@ -1,6 +1,8 @@
 """Recognising a task.toml or an OpenEvolve project by the names of its files. Nothing here loads a task."""
 
 import os
+import re
+import tempfile
 import tomllib
 from contextlib import suppress
 from pathlib import Path
@@ -60,17 +62,29 @@ def belongings(path: Path) -> tuple[Path, Files, list[str]]:
     if Path(where).expanduser().is_absolute():
         return path.parent, {path.name: path.read_bytes()}, [f"the repository at {where}, since its path is absolute"]
     source = (project(path) / where).resolve()
-    root = Path(os.path.commonpath([source, path.parent]))
-    found, left_out, room = {path.relative_to(root).as_posix(): path.read_bytes()}, [], files.MAX_BYTES
-    for file in (source / name for name in repo.listing(source, map(str, declared.get("include", [])))):
-        relative = file.relative_to(root).as_posix()
+    root, own = Path(os.path.commonpath([source, path.parent])), path.read_bytes()
+    read = [str(name) for name in declared.get("read", [])]
+    with tempfile.TemporaryDirectory() as scratch:
+        if revision := declared.get("revision"):
+            folder, names = Path(scratch), repo.copy(source, str(revision), Path(scratch))
+            own = re.sub(rb"(?m)^[ \t]*revision\b", b"# revision", own)  # the copy has no history
+        else:
+            folder, names = source, repo.listing(source, [source / name for name in read])
+        found, left_out = _take({(source / name).relative_to(root).as_posix(): folder / name for name in names})
+    left_out = [f"{name}, which the task only reads" for name in read] + left_out
+    more = [f"{len(left_out) - 10:,} more files"] * (len(left_out) > 10)
+    return root, found | {path.relative_to(root).as_posix(): own}, left_out[:10] + more
+
+
+def _take(places: dict[str, Path]) -> tuple[Files, list[str]]:
+    found, left_out, room = {}, [], files.MAX_BYTES
+    for relative, file in sorted(places.items(), key=lambda item: item[1].lstat().st_size):
         if file.name.startswith(".git"):
             continue
         if file.is_symlink() or not files.is_judged(relative) or not os.access(file, os.R_OK):
             left_out.append(f"{relative!r} is a link, hidden or unreadable")
-        elif file.stat().st_size > room:
+        elif (room := room - file.stat().st_size) < 0:
             left_out.append(f"{relative!r} takes the total past {files.MAX_BYTES >> 20} MiB")
         else:
             found[relative] = file.read_bytes()
-            room -= len(found[relative])
-    return root, found, left_out[:10] + [f"{len(left_out) - 10:,} more files"] * (len(left_out) > 10)
+    return found, left_out

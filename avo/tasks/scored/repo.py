@@ -3,16 +3,24 @@
 import functools
 import os
 import re
+import shutil
 import subprocess
-from collections.abc import Iterable, Iterator
+import tarfile
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from avo.errors import UsageError
+from avo.text import one_line
+
 _NEVER = {".git", "__pycache__", "openevolve_output"}
+_RUN = re.compile(r"(.*/)?memory/([^/]+)/journal\.jsonl")
 
 
 def matches(name: str, globs: Iterable[str]) -> bool:
-    """`*` and `?` stay within one folder, `**` crosses folders, and a folder stands for all that is in it."""
-    return any(_pattern(glob).fullmatch(name) for glob in globs)
+    """`*` and `?` stay within one folder, `**` crosses folders, a folder stands for all in it, and `!` excludes."""
+    found = [glob for glob in globs if _pattern(glob.removeprefix("!")).fullmatch(name)]
+    return bool(found) and not any(glob.startswith("!") for glob in found)
 
 
 @functools.cache
@@ -22,28 +30,35 @@ def _pattern(glob: str) -> re.Pattern[str]:
     return re.compile(".*" if parts == ["."] else "".join(wild.get(part, re.escape(part)) for part in parts) + "(/.*)?")
 
 
-def git(root: Path, *arguments: str) -> subprocess.CompletedProcess[bytes]:
+def _git(root: Path, *arguments: str, given: str = "") -> subprocess.CompletedProcess[bytes]:
     plain = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
     command = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", "-C", str(root), *arguments]
-    return subprocess.run(command, capture_output=True, env=plain, stdin=subprocess.DEVNULL)
+    return subprocess.run(command, capture_output=True, env=plain, input=os.fsencode(given))
 
 
-def listing(root: Path, include: Iterable[str] = ()) -> list[str]:
+def _names(done: subprocess.CompletedProcess[bytes]) -> list[str]:
+    return [name for name in os.fsdecode(done.stdout).split("\0") if name not in ("", "./")]
+
+
+def ignored(root: Path, names: Iterable[str]) -> set[str]:
+    if _names(_git(root, "check-ignore", "-z", "--stdin", given=".\0")):
+        return set()  # the rules are those of a repository around it, which knows nothing of this folder
+    return set(_names(_git(root, "check-ignore", "-z", "--stdin", given="\0".join(names))))
+
+
+def listing(root: Path, without: Sequence[Path] = ()) -> list[str]:
     """Files and links: those that git does not ignore, or all where git knows none. AVO's own runs stay out."""
     names = set(_listed(root))
-    for glob in include:
-        fixed = re.sub(r"[^/]*[*?].*", "", glob)
-        names |= {name for name in _walk(root, root / fixed) if matches(name, [glob])}
-    runs = [
-        name.removesuffix("/journal.jsonl") for name in names if re.search(r"(^|/)memory/[^/]+/journal.jsonl$", name)
-    ]
-    places = tuple(re.sub(r"memory(/[^/]+)$", rf"{kind}\1/", run) for run in runs for kind in ("memory", "workspaces"))
-    return sorted(name for name in names if not name.startswith(places) and _NEVER.isdisjoint(name.split("/")))
+    runs = filter(None, map(_RUN.fullmatch, names))
+    out = [f"{run[1] or ''}{kind}/{run[2]}/" for run in runs for kind in ("memory", "workspaces")]
+    out += [f"{path.relative_to(root)}/" for path in without if root in path.parents]
+    return sorted(
+        name for name in names if not f"{name}/".startswith(tuple(out)) and _NEVER.isdisjoint(name.split("/"))
+    )
 
 
 def _listed(root: Path) -> Iterator[str]:
-    found = git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard").stdout
-    names = [name for name in os.fsdecode(found).split("\0") if name not in ("", "./")]
+    names = _names(_git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard"))
     if not names:
         yield from _walk(root, root)
     for name in names:
@@ -57,6 +72,31 @@ def _listed(root: Path) -> Iterator[str]:
 def _walk(root: Path, start: Path) -> Iterator[str]:
     if start.is_symlink() or start.is_file():
         yield start.relative_to(root).as_posix()
-    elif start.is_dir() and start.name not in _NEVER:
+    elif start.is_dir() and start.name not in _NEVER and os.access(start, os.R_OK | os.X_OK):
         for path in start.iterdir():
             yield from _walk(root, path)
+
+
+def copy(root: Path, revision: str | None, target: Path, without: Sequence[Path] = ()) -> list[str]:
+    """The working files as they are now, or those of a revision. Returns their names."""
+    if revision:
+        return _extract(root, revision, target)
+    names = listing(root, without)
+    for name in names:
+        try:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(root / name, target / name, follow_symlinks=False)
+        except OSError as error:
+            raise UsageError(f"{root / name} cannot be copied ({error.strerror}). Have git ignore it.") from error
+    return names
+
+
+def _extract(root: Path, revision: str, target: Path) -> list[str]:
+    with tempfile.NamedTemporaryFile() as file:
+        done = _git(root, "archive", "--format=tar", f"--output={file.name}", "--end-of-options", revision)
+        if done.returncode:
+            cause = one_line(done.stderr.decode(errors="replace"), 200)
+            raise UsageError(f"{root} has no revision {revision!r} ({cause}). Correct `revision`, or remove it.")
+        with tarfile.open(file.name) as archive:
+            archive.extractall(target, filter="tar")
+    return sorted(_walk(target, target))

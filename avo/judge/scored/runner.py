@@ -1,0 +1,84 @@
+"""Running the user's commands, and the agent's, in the sandbox on the private copy."""
+
+import os
+import shlex
+import shutil
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from avo.errors import AvoError, UsageError
+from avo.judge import toolchain
+from avo.judge.protocol import Request
+from avo.judge.sandbox import Access, Sandbox
+from avo.judge.scored.stage import Stage, Tree
+from avo.tasks.scored.spec import Scored
+
+
+@dataclass(frozen=True)
+class Ran:
+    ending: str
+    """Empty after exit status 0."""
+    output: str
+    seconds: float
+
+
+class Runner:
+    def __init__(self, task: Scored, first: Request, folder: Path) -> None:
+        self._task, spec = task, task.spec
+        declared = [Path(os.path.normpath(task.root / os.path.expanduser(name))) for name in spec.read]
+        for path in declared:
+            if not path.exists():
+                raise UsageError(f"{task.file}: `read` names {path}, which does not exist. Make it, or remove that.")
+        self.read = [*declared, *first.allow_read]
+        self.sandbox = Sandbox(folder, self.read, [task.root, *first.hide], spec.memory_gib)
+        # The copy lies as deep as the original, so that a path such as ../data leads to what may be read there.
+        self._mirror = folder / "mirror"
+        self.stage = Stage(self._mirror / task.root.relative_to("/"))
+        for path in sorted(self.read):
+            self._link_beside(path)
+        self.compilers = []
+        for find in (toolchain.host, *[toolchain.nvcc] * (spec.device == "cuda")):
+            with suppress(AvoError):
+                self.compilers.append(find())
+        tools = [path for compiler in self.compilers for path in compiler.folders]
+        self.access = Access([self._mirror, *tools], [self.stage.folder], env=spec.env, gpu=spec.device == "cuda")
+
+    def _link_beside(self, path: Path) -> None:
+        if path in self._task.root.parents:
+            for entry in path.iterdir():
+                self._link_beside(entry)
+        elif not path.is_relative_to(self._task.root):
+            _link(self._mirror, path.relative_to("/"), path)
+
+    def run(self, tree: Tree, command: str, seconds: float, access: Access | None = None) -> Ran:
+        self.stage.show(tree)
+        with self.sandbox.scratch() as home:
+            for path in sorted(path for path in self.read if Path.home() in path.parents):
+                _link(Path(home, "tmp"), path.relative_to(Path.home()), path)  # toolchains look under $HOME
+            shell = [bash, "-o", "pipefail"] if (bash := shutil.which("bash")) else ["sh"]
+            script, start = f"{self._imports()}; {command}", time.perf_counter()
+            with self.sandbox.start(
+                [*shell, "-c", script], self.stage.folder, Path(home), access or self.access
+            ) as process:
+                ending = process.wait(seconds)
+                taken = time.perf_counter() - start
+                return Ran(ending, process.output().replace(f"{self.stage.folder}/", ""), taken)
+
+    def _imports(self) -> str:
+        """After `pip install -e`, Python would import the user's checkout in place of the candidate."""
+        root, copy = self._task.root, self.stage.folder
+        installed = [Path(path).relative_to(root) for path in sys.path if Path(path).is_relative_to(root)]
+        folders = [str(copy / name) for name in installed if "site-packages" not in name.parts]
+        if (copy / "pyproject.toml").exists() or (copy / "setup.py").exists():
+            folders += [str(copy), str(copy / "src")]
+        return f"export PYTHONPATH={shlex.quote(''.join(f'{folder}:' for folder in folders))}$PYTHONPATH"
+
+
+def _link(folder: Path, name: Path, target: Path) -> None:
+    """Nothing is made beneath an earlier link, which would be among the user's files."""
+    if not any((folder / part).is_symlink() for part in (name, *name.parents)):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).symlink_to(target)

@@ -1,0 +1,51 @@
+"""The agent's shell sees the whole repository. Only changes to the files that may change come back."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from avo import files
+from avo.judge.faults import NotBuilt
+from avo.judge.protocol import Shell, ShellResult
+from avo.judge.scored.base import Base
+from avo.judge.scored.runner import Runner
+from avo.judge.shell import _GIT
+from avo.tasks.scored import repo
+
+
+def run(action: Shell, runner: Runner, base: Base, root: Path) -> ShellResult:
+    scratch, folder, access = action.workspace / files.SCRATCH, runner.stage.folder, runner.access
+    scratch.mkdir(exist_ok=True)
+    with runner.sandbox.scratch() as store:
+        try:
+            tree = base.overlaid(action.candidate, Path(store, "candidate"))
+        except NotBuilt as error:
+            ending = "did not start. Use checkout to get rid of that file"
+            return ShellResult(output=error.reason, ending=ending, files=action.candidate, refused=[])
+        taken = {name.partition("/")[0] for name in tree}
+        for name in {".git", files.SCRATCH} - taken:
+            Path(store, name).symlink_to(action.workspace / name)
+            tree[name] = Path(store, name)
+        knowledge = {} if files.KNOWLEDGE in taken else action.knowledge
+        access = replace(
+            access,
+            read=[*access.read, action.workspace],
+            write=[*access.write, scratch],
+            shown={folder / files.KNOWLEDGE / name: path for name, path in knowledge.items()},
+            env=access.env | _GIT,
+        )
+        ran = runner.run(tree, f"set +o pipefail; {action.command}", action.timeout, access)
+        same, changed = runner.stage.survey()
+    after = {name: content for name, content in action.candidate.items() if same.get(name) or name in changed}
+    new = {name for name in changed if name not in tree}
+    unwanted = repo.ignored(root, new) | {name for name in new if not files.is_judged(name)}
+    removed = sorted(tree.keys() - {*same, *changed, *action.candidate})
+    refused = [f"the removal of {name!r}, which may not change" for name in removed]
+    for name in sorted(set(changed) - unwanted, key=new.__contains__):
+        path, room = folder / name, files.MAX_BYTES - sum(map(len, after.values())) + len(after.get(name, b""))
+        if not (base.may_change(name) or name in action.candidate):
+            refused.append(f"{name!r} is outside the paths that may change")
+        elif path.is_symlink() or path.stat().st_size > room or (name in new and len(after) >= files.MAX_FILES):
+            refused.append(f"{name} is a link, or takes the candidate past its limits")
+        else:
+            after[name] = path.read_bytes()
+    return ShellResult(output=ran.output, ending=ran.ending, files=after, refused=refused[:20])
