@@ -117,7 +117,7 @@ def _objects(output: str) -> Iterator[tuple[dict[str, Any], str]]:
 
 def _flat(report: dict[str, Any], levels: int = 5) -> dict[str, Any]:
     """Nested values under names such as `val.loss`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in report.items():
         if isinstance(value, dict) and levels:
             flat |= {f"{name}.{inner}": item for inner, item in _flat(value, levels - 1).items()}

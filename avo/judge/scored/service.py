@@ -129,7 +129,7 @@ class ScoredService:
         """Admitted and built. The latest few are kept."""
         candidate = self._base.whole(candidate)
         key = files.digest(candidate)
-        self._sides[key] = self._sides.pop(key, None) or self._build(name, candidate)
+        self._sides[key] = self._sides.pop(key) if key in self._sides else self._build(name, candidate)
         for old in list(self._sides)[:-_KEPT_BUILDS]:
             self._sides.pop(old).store.cleanup()
         return self._sides[key]
@@ -275,8 +275,10 @@ class ScoredService:
             merits = self._merits(turns)
             if spec.exact:
                 return turns, gate.decide_exact(merits[0, 0], merits[0, 1], spec.min_gain)
-            limits = (spec.min_gain, 0.01 * abs(merits[:, 1].mean())) if spec.metric else (MIN_GAIN, RESOLUTION)
-            if decision := gate.decide(merits, *limits, hurried=time.monotonic() - start > _PATIENCE_SECONDS):
+            least, resolution = (
+                (spec.min_gain, 0.01 * abs(merits[:, 1].mean())) if spec.metric else (MIN_GAIN, RESOLUTION)
+            )
+            if decision := gate.decide(merits, least, resolution, time.monotonic() - start > _PATIENCE_SECONDS):
                 return turns, decision
             turns.append(self._turn(sides, False, len(turns) + 1))
 

@@ -88,7 +88,7 @@ def evaluate(module: Any, program: str, settings: dict[str, Any]) -> dict[str, A
     metrics: dict[str, Any] = {}
     artifacts: dict[str, Any] = {}
     remarks, stages = {}, 0
-    for name, threshold in zip(names, [None, *settings["cascade_thresholds"]], strict=False):
+    for name, threshold in zip(names, [-math.inf, *settings["cascade_thresholds"]], strict=False):
         if not hasattr(module, name):
             break
         if stages and not fitness(metrics, ["error"]) >= threshold:

@@ -28,8 +28,8 @@ class _Section(BaseModel):
 
 
 class _Evaluator(_Section):
-    timeout: float = Field(300, gt=0, le=1e9)
-    memory_limit_mb: float | None = Field(None, gt=0)
+    timeout: float = Field(default=300, gt=0, le=1e9)
+    memory_limit_mb: float | None = Field(default=None, gt=0)
     cascade_evaluation: bool = True
     cascade_thresholds: list[float] = [0.5, 0.75, 0.9]
     use_llm_feedback: bool = False
