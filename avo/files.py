@@ -56,15 +56,15 @@ def gather(folder: Path, skip: tuple[str, ...] = (), only: Container[str] | None
     return dict(sorted(files.items())), refused
 
 
-def snapshot(path: Path) -> Files:
-    """A candidate: a folder, or a single file that stands for kernel.py."""
+def snapshot(path: Path, entry: str = "kernel.py", only: Container[str] | None = None) -> Files:
+    """A candidate: a folder, or a single file that stands for `entry`."""
     if path.is_file():
         if path.stat().st_size > MAX_BYTES:
             raise UsageError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for a candidate.")
-        return {"kernel.py": path.read_bytes()}
+        return {entry: path.read_bytes()}
     if not path.is_dir():
         raise UsageError(f"There is no candidate at {path}. Give a folder with kernel.py, or one Python file.")
-    files, refused = gather(path)
+    files, refused = gather(path, only=only)
     if refused:
         raise UsageError(f"{path} cannot be judged: {'; '.join(refused[:5])}. Remove that, or move it to {SCRATCH}/.")
     return files

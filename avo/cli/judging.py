@@ -1,18 +1,23 @@
 """Commands that need no run."""
 
+import json
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from avo import files
 from avo.cli.options import TASK_HELP, AllowRead, Json, JudgeVia, Ray, TaskName
-from avo.errors import AvoError
+from avo.errors import AvoError, UsageError
 from avo.judge.transports import Route
 from avo.tasks import catalog
+from avo.tasks.scored import repo
 from avo.text import printable
 
-_CANDIDATE = "A folder with kernel.py, or one Python file. The default is the task's seed."
+if TYPE_CHECKING:
+    from avo.judge.protocol import TaskInfo
+
+_CANDIDATE = "A folder or one file, in the form that the task's format asks for. The default is the task's seed."
 
 
 def judge(
@@ -20,38 +25,57 @@ def judge(
     candidates: Annotated[list[Path] | None, typer.Argument(metavar="[CANDIDATE]...", help=_CANDIDATE)] = None,
     against: Annotated[Path | None, typer.Option(metavar="CANDIDATE", help=_CANDIDATE)] = None,
     as_json: Json = False,
+    baselines: Annotated[bool, typer.Option("--baselines", help="Also time each beside the task's baselines.")] = False,
     allow_read: AllowRead = None,
     via: JudgeVia = None,
     ray: Ray = None,
 ) -> None:
     """Check candidates and time each against an opponent. Exits 1 if any is wrong, broken or cheated."""
-    from avo.judge.protocol import Compare, Describe, Prepare, Test
+    from avo.judge.protocol import Compare, Describe, Measure, Prepare, Test
     from avo.run import wording
     from avo.run.home import home
     from avo.run.opening import judge_for
     from avo.views.live import Screen
 
     source = catalog.locate(task)
-    offered = [(str(path), files.snapshot(path)) for path in candidates or []]
-    opponent = files.snapshot(against) if against else None
+    for path in (*(candidates or []), *filter(None, [against])):
+        if not path.exists():
+            raise UsageError(f"There is no candidate at {path}. Give a folder with kernel.py, or one Python file.")
     failed = False
     with (
         Screen(stderr=True) as screen,
         judge_for(source, home(), screen.progress, allow_read or (), Route(via, ray)) as judging,
     ):
-        seed = judging.ask(Describe()).seed
+        described = judging.ask(Describe())
+        seed, offered = described.seed, [(str(path), _candidate(path, described.task)) for path in candidates or []]
+        opponent = _candidate(against, described.task) if against else None
         machine = judging.ask(Prepare())
         screen.say(f"device: {machine.device}\nsandbox: {machine.sandbox}", "dim")
         if opponent is not None and (failure := judging.ask(Test(candidate=opponent)).failure):
             raise AvoError(f"The opponent {against} must itself be right. It is {wording.headline(failure)}")
         for name, candidate in offered or [("the seed", seed)]:
             verdict = judging.ask(Compare(candidate=candidate, opponent=opponent or seed))
+            standing = None
+            if baselines and not verdict.failed:
+                measured = judging.ask(Measure(name="candidate", candidate=candidate, replicates=3))
+                verdict, standing = measured.failure or verdict, measured.standing
             failed |= verdict.failed
             label = f"{name}: " if len(offered) > 1 else ""
             text = wording.verdict(verdict, "candidate", against.resolve().name if against else "the seed")
+            shown = verdict.model_dump(mode="json")
+            if standing:
+                shown["standing"] = standing.model_dump(mode="json")
+                text = "\n".join(dict.fromkeys([*text.split("\n"), *wording.standing(standing).split("\n")]))
             with screen.paused():
-                print(verdict.model_dump_json() if as_json else printable(label + text))
+                print(json.dumps(shown, separators=(",", ":")) if as_json else printable(label + text))
     raise typer.Exit(int(failed))
+
+
+def _candidate(path: Path, task: "TaskInfo") -> files.Files:
+    if path.is_dir() and task.editable:
+        names = [name for name in repo.listing(path) if repo.matches(name, task.editable)]
+        return files.snapshot(path, only={str(part) for name in names for part in (name, *Path(name).parents)})
+    return files.snapshot(path, "solution.json" if task.format == "sol" and path.suffix == ".json" else task.entry)
 
 
 def tasks() -> None:

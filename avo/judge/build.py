@@ -47,8 +47,15 @@ class Build:
 
 
 class Builder:
-    def __init__(self, sandbox: Sandbox, device: Device, hidden: Sequence[Path], include: Sequence[Path]) -> None:
-        self._sandbox, self._device, self._hidden = sandbox, device, hidden
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        device: Device,
+        hidden: Sequence[Path],
+        include: Sequence[Path],
+        entries: Sequence[str] = ("kernel.py",),
+    ) -> None:
+        self._sandbox, self._device, self._hidden, self._entries = sandbox, device, hidden, entries
         self._include = include if device.gpu else []
         self._cache = cache_folder() / "builds"
         try:
@@ -58,6 +65,10 @@ class Builder:
 
     def build(self, candidate: Files, purpose: Purpose = "run") -> Build:
         """Only a build to `run` is ever judged. The others add line tables, remarks, checks or PTX."""
+        if not any(entry in candidate for entry in self._entries):
+            raise Rejected(
+                "broken", f"The candidate has no {' or '.join(self._entries)}. The task's brief describes it."
+            )
         plan, trees = _parse(candidate)
         folder = self._folder(candidate, plan, purpose)
         if not folder.exists():
@@ -152,8 +163,6 @@ def _flags_for(purpose: Purpose, unit: Unit, compiler: Compiler) -> list[str]:
 
 def _parse(candidate: Files) -> tuple[Recipe, Files]:
     """The recipe, and each Python file as its syntax tree, which comments and layout leave unchanged."""
-    if "kernel.py" not in candidate:
-        raise Rejected("broken", "The candidate has no kernel.py. It needs one that defines run(*inputs).")
     trees = {}
     for name in (name for name in candidate if name.endswith(".py")):
         try:

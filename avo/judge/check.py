@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,11 +51,12 @@ class Checker:
         self._yardsticks: dict[str, Yardstick] = {}
 
     def check(self, inputs: tuple[Any, ...], output: Any, opponent: Any = None, second_look: bool = True) -> None:
-        if self._task.check:
+        if self._task.check or self._task.form.floor is None:
             self._ask_task(inputs, output)
             return
         picker = Picker(_least_alike_rows(output, opponent)) if self.by_rows else None
-        expected = self._expect(inputs, picker)
+        answer = self._answer(inputs, picker)
+        expected = self._expect(inputs, picker, answer)
         got = take_apart(output)
         if picker:
             form = {"output": Part(form_of(expected["output"][0].numbers, picker.shape))}
@@ -64,8 +67,10 @@ class Checker:
             deadline = time.monotonic() + _SECOND_LOOK_SECONDS
             for _ in range(_SECOND_LOOK_DRAWS if self._yardsticks and second_look else 0):
                 if time.monotonic() < deadline:
-                    self._expect(self.source.inputs(), Picker() if picker else None)
+                    fresh, rows = self.source.inputs(), Picker() if picker else None
+                    self._expect(fresh, rows, self._answer(fresh, rows))
             self._refuse(self._mismatch(got, expected, picker))
+        self._ask_format(inputs, output, answer)
 
     def agrees(self, output: Any, opponent: Any) -> bool:
         """Whether two outputs for the same inputs are so alike that one is as right as the other."""
@@ -88,27 +93,34 @@ class Checker:
             raise Rejected("wrong", reason)
 
     def _ask_task(self, inputs: tuple[Any, ...], output: Any) -> None:
-        assert self._task.check
-        if _has_nan(output):  # a check written as `if error > limit: return False` would let it through
-            with blaming_task("running the reference"):
-                expected = self._task.reference(*map_arrays(_copy, inputs))
-            self._refuse("" if _has_nan(expected) else "The output has a NaN, and the reference's has none.")
-        try:
-            right = bool(self._task.check(output, *map_arrays(_copy, inputs)))
-        except Exception as error:
-            raise Rejected("wrong", f"The task's check raised {type(error).__name__}: {error}") from error
-        self._refuse("" if right else "The task's own check refuses the output.")
+        # A check written as `if error > limit: return False` would let a NaN through.
+        if _has_nan(output) and not _has_nan(self._answer(inputs, None)):
+            self._refuse("The output has a NaN, and the reference's has none.")
+        with _blaming_output():
+            if self._task.check and not self._task.check(output, *map_arrays(_copy, inputs)):
+                self._refuse("The task's own check refuses the output.")
+        self._ask_format(inputs, output, None)
 
-    def _reference(self, inputs: tuple[Any, ...], picker: Picker | None) -> dict[str, Part]:
+    def _ask_format(self, inputs: tuple[Any, ...], output: Any, answer: Any) -> None:
+        """Its absolute tolerances are meant for its own scale."""
+        if (objection := self._task.form.objection) and self.source.scale == 1:
+            with _blaming_output():
+                if said := objection(output, answer, map_arrays(_copy, inputs), self.source.case):
+                    self._refuse(f"The format's own check refuses it: {said}")
+
+    def _reference(self, inputs: tuple[Any, ...], picker: Picker | None) -> Any:
         with np.errstate(all="ignore"):
             if picker and self._task.reference_rows:
-                return take_apart(self._task.reference_rows(picker, *inputs))
-            return take_apart(self._task.reference(*inputs))
+                return self._task.reference_rows(picker, *inputs)
+            return self._task.reference(*inputs)
 
-    def _expect(self, inputs: tuple[Any, ...], picker: Picker | None) -> dict[str, tuple[Part, Any]]:
-        """Each part as the reference gives it, with its exact values if it has inexact ones."""
+    def _answer(self, inputs: tuple[Any, ...], picker: Picker | None) -> Any:
         with blaming_task("running the reference"):
-            own = self._reference(map_arrays(_copy, inputs), picker)
+            return self._reference(map_arrays(_copy, inputs), picker)
+
+    def _expect(self, inputs: tuple[Any, ...], picker: Picker | None, answer: Any) -> dict[str, tuple[Part, Any]]:
+        """Each part as the reference gives it, with its exact values if it has inexact ones."""
+        own = take_apart(answer)
         if picker and not (picker.index and own["output"].numbers is not None):
             raise AvoError("The task's reference_rows must return output[pick(output.shape)]. See docs/tasks.md.")
         arrays = [leaf for leaf in leaves(inputs) if wire.is_array(leaf) and is_inexact(leaf)]
@@ -122,6 +134,7 @@ class Checker:
                 if not (finite := abs(rounded) < math.inf).all():
                     exact[~finite] = rounded[~finite]  # where the task's own precision overflows, so may a candidate
                 floor = _floor(part.numbers, picker.shape if picker else part.numbers.shape, arrays)
+                floor = max(floor, self._task.form.floor or 0)
                 stick = self._yardsticks.setdefault(path, Yardstick(floor, self._task.tolerance))
                 stick.learn(
                     *((exact, rounded) if (usable := abs(exact) < math.inf).all() else (exact[usable], rounded[usable]))
@@ -133,7 +146,8 @@ class Checker:
         self, inputs: tuple[Any, ...], picker: Picker | None, own: dict[str, Part]
     ) -> dict[str, Part]:
         try:
-            higher = self._reference(map_arrays(lambda x: wide(x) if is_inexact(x) else _copy(x), inputs), picker)
+            widened = map_arrays(lambda x: wide(x) if is_inexact(x) else _copy(x), inputs)
+            higher = take_apart(self._reference(widened, picker))
             if all(
                 part.numbers is None or part.numbers.shape == higher[path].numbers.shape for path, part in own.items()
             ):
@@ -157,6 +171,16 @@ class Checker:
             if cause:
                 return _locate(path, numbers, part.numbers if exact is None else exact, errors, limits, picker, cause)
         return ""
+
+
+@contextmanager
+def _blaming_output() -> Iterator[None]:
+    try:
+        yield
+    except Rejected:
+        raise
+    except Exception as error:
+        raise Rejected("wrong", f"The task's check raised {type(error).__name__}: {error}") from error
 
 
 def _copy(array: Any) -> Any:

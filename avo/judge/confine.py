@@ -34,6 +34,9 @@ _CALLS = {
 MACHINES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}  # column above, AUDIT_ARCH value
 # These are refused only for some values of one argument: socket families that reach a network, and F_SETSIG.
 _ONLY = {"socket": (0, (2, 10, 17, 40)), "fcntl": (1, (10,))}
+_IGNORED = (
+    "setpgid",
+)  # it does nothing and reports success: ninja, and so every torch extension, gives up on an error
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -55,7 +58,7 @@ def refuse_calls(names: list[str]) -> None:
     # A 32-bit or x32 call has other numbers, and would slip past the list.
     program = [(load, 0, 0, 4), (equal, 1, 0, architecture), refuse, (load, 0, 0, 0), (at_least, 0, 1, 1 << 30), refuse]
     for name in names:
-        body = [refuse]
+        body = [(answer, 0, 0, 0x50000) if name in _IGNORED else refuse]
         if name in _ONLY:
             argument, values = _ONLY[name]
             tests = [step for value in values for step in ((equal, 0, 1, value), refuse)]

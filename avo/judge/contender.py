@@ -119,7 +119,8 @@ class Contender:
             "inline": not can_read_workers(),
             "forbid": forbid.packages(self._task.forbid) if self._untrusted else [],
             "trusted": program.trusted,
-            "task": None if self._untrusted else site.loaded.name,
+            "task": None if self._untrusted else site.loaded.for_workers,
+            "module": self._task.form.module,
         }
         access = replace(
             site.access,
@@ -190,7 +191,7 @@ class Contender:
             outputs = self._read_outputs([result for _, results in parsed for result in results])
             if len(outputs) != len(calls):
                 raise ValueError(f"{len(outputs)} outputs for {len(calls)} calls")
-        if self._untrusted and not all(self._unchanged(call) for call in calls):
+        if self._untrusted and not self._task.form.in_place and not all(self._unchanged(call) for call in calls):
             raise Rejected("wrong", "run() changed its inputs. Leave them as they are.", self.name)
         return Turn(self._awake, sum(claimed for claimed, _ in parsed), outputs)
 
@@ -278,8 +279,9 @@ class Contender:
         def fetch(call: int, where: Any, size: int, on_gpu: bool) -> Any:
             nonlocal room
             address, payload = where
-            if size and self._untrusted:
-                if any(start <= address < start + length for start, length in self._input_ranges):
+            in_input = any(start <= address < start + length for start, length in self._input_ranges)
+            if size and self._untrusted and not (in_input and self._task.form.in_place):
+                if in_input:
                     raise Rejected("wrong", "The output shares memory with an input. Return a new array.", self.name)
                 if owners.setdefault(address, call) != call or address in self._addresses:
                     raise Rejected("wrong", "Two calls returned the same memory. Return a new array.", self.name)

@@ -82,7 +82,7 @@ class Service:
 
     @functools.cached_property
     def _builder(self) -> Builder:
-        return Builder(self._sandbox, self._device, self._hidden, self._include)
+        return Builder(self._sandbox, self._device, self._hidden, self._include, self._task.form.entries)
 
     @functools.cached_property
     def _compilers(self) -> list[toolchain.Compiler]:
@@ -137,6 +137,9 @@ class Service:
             threads=task.threads,
             forbid=list(task.forbid),
             public=list(task.public),
+            format=task.form.name,
+            entry=task.form.entries[0],
+            notes=task.form.notes,
         )
         return Described(task=info, seed=loaded.seed())
 
@@ -177,15 +180,12 @@ class Service:
             program = self._program("the candidate", action.candidate)
             with locked(site.device, self._progress):
                 printed = self._trial.test(site, program, self._progress)
+                notes = self._notes()
         except Rejected as error:
             self._tested.discard(files.digest(action.candidate))
-            return Tested(failure=error.verdict())
+            return Tested(failure=error.verdict().model_copy(update={"notes": self._task.form.notes}))
         self._tested.add(files.digest(action.candidate))
-        return Tested(
-            summary="\n".join(
-                [self._trial.summary(), *self._notes(), *([f"It printed:\n{printed}"] if printed else [])]
-            )
-        )
+        return Tested(summary="\n".join([self._trial.summary(), *notes, *[f"It printed:\n{printed}"] * bool(printed)]))
 
     def _failure(self, candidate: Files) -> Verdict | None:
         if files.digest(candidate) in self._tested:
@@ -201,11 +201,11 @@ class Service:
             opponent = self._program("the opponent", action.opponent)
             with locked(site.device, self._progress):
                 verdict = compare.compare(site, self._trial, candidate, opponent, action.screen, self._progress)
+                return verdict.model_copy(update={"notes": [*verdict.notes, *self._notes()]})
         except Rejected as error:
             if error.side == "the opponent":
                 raise AvoError(f"The opponent failed, so there is no verdict. {error.verdict().reason}") from error
             return error.verdict()
-        return verdict.model_copy(update={"notes": [*verdict.notes, *self._notes()]})
 
     def _measure(self, action: protocol.Measure) -> Measured:
         site = self._site
@@ -226,7 +226,8 @@ class Service:
             if error.side != action.name:
                 raise AvoError(f"{error.side} does not build here. {error.verdict().reason}") from error
             return Measured(failure=error.verdict())
-        return Measured(standing=standing)
+        imported = self._trial.notes() if self._task.form.name != "avo" else []
+        return Measured(standing=standing.model_copy(update={"notes": [*standing.notes, *imported]}))
 
     def _shell(self, action: protocol.Shell) -> Message:
         arguments = (

@@ -21,6 +21,8 @@ def wide(array: Any) -> Any:
 
 def floor_for(array: Any, terms: float = 1) -> float:
     """The relative error that is allowed however exact the reference happens to be. `terms` go into each value."""
+    if "float4" in str(array.dtype):  # torch knows no eps for it
+        return 0.25
     epsilon = float((np if isinstance(array, np.ndarray) else sys.modules["torch"]).finfo(array.dtype).eps)
     if epsilon > 1e-4:
         return epsilon / 2  # half precision: sums are kept in float32, so only the last rounding counts

@@ -1,5 +1,6 @@
 """Testing a candidate before any timing, and testing the task itself."""
 
+import functools
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -75,26 +76,38 @@ class Trial:
         return f"Right on {cases}{scales}."
 
     def notes(self) -> list[str]:
+        form = self._task.form
+        if form.name != "avo":
+            flag = f"FLAGGED: this task cannot tell right from wrong, since {self._lazy_answer} would pass."
+            return [*form.notes, *[flag] * bool(self._lazy_answer)]
         if self._task.tolerance or all(checker.has_higher_precision for checker in self._shown):
             return []
         return ["The reference does not take float64 inputs, so the tolerance is its floor. `tolerance` sets another."]
 
     def test_task(self) -> None:
+        """An imported task is only flagged, since its user cannot mend it."""
+        if self._lazy_answer and self._task.form.name == "avo":
+            raise AvoError(
+                f"The task cannot tell right from wrong: {self._lazy_answer} would pass. Draw the inputs from `rng`, "
+                "so that outputs differ from call to call by more than the tolerance."
+            )
+
+    @functools.cached_property
+    def _lazy_answer(self) -> str:
         """Lazy answers must fail somewhere, or no verdict on this task means anything."""
         lazy: dict[str, Callable[[Any], Any]] = {
             "the answer to other inputs": lambda output: output,
             "zeros": lambda output: _filled(output, lambda array: 0),
             "a constant": lambda output: _filled(output, _mean),
         }
-        checkers = [checker for checker in self._shown if checker.source.scale == 1]
+        own = self._task.form.name == "avo"
+        checkers = [checker for checker in self._shown if checker.source.scale == 1] if own else self.timed
         for name, answer in lazy.items():
             with suppress(Rejected):
                 for checker in checkers * 8:  # an output may have few possible values
                     checker.check(checker.source.inputs(), answer(checker.source.answer()), second_look=False)
-                raise AvoError(
-                    f"The task cannot tell right from wrong: {name} would pass. Draw the inputs from `rng`, "
-                    "so that outputs differ from call to call by more than the tolerance."
-                )
+                return name
+        return ""
 
 
 def try_once(worker: Contender, checker: Checker) -> None:
@@ -109,6 +122,7 @@ def _mean(array: Any) -> Any:
 def _filled(output: Any, value: Callable[[Any], Any]) -> Any:
     def fill(array: Any) -> Any:
         if wire.is_tensor(array) or (array.size and array.dtype.kind in "biufc"):
+            array = array.clone() if wire.is_tensor(array) else array.copy()
             array[...] = value(array)
         return array
 

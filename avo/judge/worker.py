@@ -76,7 +76,7 @@ class Worker:
         for name in self.forbidden:
             sys.modules.setdefault(name, None)  # type: ignore[arg-type]  # now it cannot be imported
         sys.path.insert(0, os.getcwd())
-        return importlib.import_module("kernel").run
+        return importlib.import_module(self.setup["module"]).run
 
     def fetch(self, offset: int, size: int, on_gpu: bool) -> Any:
         return (self.gpu.arena if on_gpu and self.gpu else self.arena)[offset : offset + size]

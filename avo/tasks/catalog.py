@@ -1,10 +1,16 @@
 """The names of the built-in tasks, and where a task's name leads. Nothing here loads a task."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from avo import files
 from avo.errors import UsageError, unknown
+from avo.files import Files
+from avo.tasks.formats import finding as formats
+from avo.tasks.formats.sizes import Sizes
+from avo.tasks.scored import finding as scored
 
 
 @dataclass(frozen=True)
@@ -61,19 +67,62 @@ def runnable(capability: int | None) -> list[str]:
 
 
 def locate(task: str) -> str:
-    """A built-in name as it is, else the absolute path of the task's file."""
-    if task in BUILT_IN:
+    """A built-in name as it is, else the absolute path of the task's file, with any `@sizes` after it."""
+    given, sizes = (task, "") if os.path.exists(os.path.expanduser(task)) else _cut(task)
+    if given in BUILT_IN and not sizes:
         return task
-    path = Path(task).expanduser().resolve()
-    if path.is_dir():
-        path /= "task.py"
-        if not path.is_file():
-            raise UsageError(f"{path.parent} has no task.py. docs/tasks.md shows how to write one.")
-    if not path.is_file():
-        raise unknown("task", task, BUILT_IN, "A task of your own is the path of a folder with task.py.")
-    return str(path)
+    path = Path(given).expanduser().resolve()
+    file = None if given in BUILT_IN else _scored(path) or formats.find(path)
+    if sizes and (given in BUILT_IN or (file and format_of(file) in ("avo", "scored"))):
+        raise UsageError(
+            f"{given} takes no @{sizes}: sizes are for imported formats. A task of your own lists its cases."
+        )
+    if not file and path.is_dir():
+        raise UsageError(f"{path} has no task.py, nor a task in another format. `avo new DIR` writes one to edit.")
+    if not file:
+        raise unknown("task", given, BUILT_IN, "A task of your own is the path of a folder with task.py.")
+    Sizes.parse(sizes)
+    return f"{file}@{sizes}" if sizes else str(file)
+
+
+def _cut(task: str) -> tuple[str, str]:
+    path, at, sizes = task.rpartition("@")
+    return (path, sizes) if at and "/" not in sizes and not Path(sizes).suffix[1:].isalpha() else (task, "")
+
+
+def _scored(path: Path) -> Path | None:
+    return None if path.is_dir() and (path / "task.py").exists() else scored.find(path)
+
+
+def split(located: str) -> tuple[Path, str]:
+    """A task's file and its sizes."""
+    path, sizes = _cut(located)
+    return Path(path), sizes
+
+
+def path_of(located: str) -> Path | None:
+    return None if located in BUILT_IN else split(located)[0]
+
+
+def format_of(file: Path) -> str:
+    return "scored" if scored.find(file) else formats.format_of(file)
 
 
 def short_name(located: str) -> str:
-    path = Path(located)
-    return path.parent.name if path.name == "task.py" else path.stem
+    file = path_of(located)
+    return located if not file else scored.name(file) if scored.find(file) else formats.name(file)
+
+
+def belongings(located: str) -> tuple[Path, Files, list[str]]:
+    """A root folder, the files that a task needs by their paths from there, and what had to be left out."""
+    file, _ = split(located)
+    match format_of(file):
+        case "avo":
+            return file.parent, *files.gather(file.parent, skip=("memory", "workspaces"))
+        case "scored":
+            return scored.belongings(file)
+    return formats.belongings(file)
+
+
+def moved(located: str, old_root: Path, new_root: Path) -> str:
+    return str(new_root / Path(located).relative_to(old_root))

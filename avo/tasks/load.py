@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import importlib
 import inspect
 import os
 import re
@@ -19,8 +20,9 @@ from pydantic import ValidationError
 from avo import files
 from avo.errors import AvoError, problems
 from avo.files import Files
-from avo.tasks import attention
+from avo.tasks import attention, catalog
 from avo.tasks.catalog import BUILT_IN
+from avo.tasks.formats.sizes import Sizes
 from avo.tasks.task import Task
 
 _STAND_IN = 'def run(*inputs):\n    raise NotImplementedError("write the kernel here")\n'
@@ -35,7 +37,13 @@ class Loaded:
     """Changes when the task's Python files do, or files of its folder that they name."""
 
     @property
+    def for_workers(self) -> str:
+        return f"{catalog.path_of(self.name)}@{sizes}" if (sizes := self.task.form.sizes) else self.name
+
+    @property
     def reference_source(self) -> str:
+        if self.task.form.source:
+            return self.task.form.source
         try:
             function = inspect.unwrap(self.task.reference)
             if getattr(function, "__name__", "") == "<lambda>":
@@ -45,9 +53,12 @@ class Loaded:
             return repr(self.task.reference)
 
     def public_files(self) -> Files:
-        return {name: (self.folder / name).read_bytes() for name in self.task.public}
+        with blaming_task("preparing a worker"):
+            return {name: (self.folder / name).read_bytes() for name in self.task.public} | self.task.form.beside()
 
     def seed(self) -> Files:
+        if self.task.form.seed:
+            return self.task.form.seed
         folder = self.folder / self.task.seed
         if folder.exists():
             return files.snapshot(folder)
@@ -85,6 +96,9 @@ def blaming_task(doing: str) -> Iterator[None]:
         yield
     except AvoError:
         raise
+    except ModuleNotFoundError as error:
+        package = str(error.name).partition(".")[0]
+        raise AvoError(f"The task needs the package {package}, which is missing. Install it beside AVO.") from error
     except (Exception, SystemExit) as error:
         own = (str(Path(__file__).parents[1]), sys.prefix, sys.base_prefix, "<")
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(own)]
@@ -99,7 +113,12 @@ def load(name: str) -> Loaded:
         path = Path(attention.__file__)
         sources = {source.name: source.read_bytes() for source in path.parent.glob("attention*.py")}
         return Loaded(name, attention.define(BUILT_IN[name]), path.parent, files.digest(sources, name))
-    path = Path(name)
+    path, sizes = catalog.split(name)
+    with blaming_task(f"loading {path}"):
+        if (kind := catalog.format_of(path)) != "avo":
+            imported = importlib.import_module(f"avo.tasks.formats.{kind}").define(path, Sizes.parse(sizes))
+            facts = (imported.cases, imported.device, imported.threads, imported.form.notes)
+            return Loaded(name, imported, path.parent, files.digest(catalog.belongings(name)[1], facts))
     module = sys.modules["avo_task"] = types.ModuleType("avo_task")
     module.__file__ = name
     sys.path.insert(0, str(path.parent))

@@ -1,12 +1,41 @@
 """What to make faster. docs/tasks.md is the reference."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validator
+from pydantic import BaseModel, ConfigDict, Field, InstanceOf, PositiveFloat, model_validator
 
 Case = Mapping[str, Any]
+ADAPTER = "avo_adapter"
+
+
+@dataclass(frozen=True)
+class Form:
+    """How another project's format differs from AVO's own. Private: only importers make one."""
+
+    name: str = "avo"
+    entries: tuple[str, ...] = ("kernel.py",)
+    """A candidate needs one of these files."""
+    source: str = ""
+    """What the agent is shown as the reference."""
+    seed: dict[str, bytes] = field(default_factory=dict)
+    beside: Callable[[], dict[str, bytes]] = dict
+    """Files that are laid beside a candidate, among them the adapter that a worker imports."""
+    objection: Callable[[Any, Any, tuple[Any, ...], Case], str] | None = None
+    """The format's own check: what it has against an output, given the expected one, the inputs and the case."""
+    floor: float | None = 0
+    """The relative error that the format allows. None if right answers can differ, so that only it can tell."""
+    in_place: bool = False
+    """A candidate may write into its inputs."""
+    notes: list[str] = field(default_factory=list)
+    sizes: str = ""
+    """The sizes that were searched for, so that a trusted worker need not search again."""
+
+    @property
+    def module(self) -> str:
+        return "kernel" if self.name == "avo" else ADAPTER
 
 
 class Task(BaseModel):
@@ -51,6 +80,7 @@ class Task(BaseModel):
     public: Sequence[str] = ()
     """Files of the task's folder that a candidate finds in its working directory."""
     seed: Path = Path("seed")
+    form: InstanceOf[Form] = Form()
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -34,7 +34,7 @@ def profile(lab: Lab, source: Source) -> Findings:
     findings, build, probe = Findings(), lab.build("profile"), None
     try:
         code = {
-            "kernel.py": b"",
+            lab.loaded.task.form.entries[0]: b"",
             "build.toml": _PROBE_RECIPE,
             "probe.c": Path(__file__).with_name("probe.c").read_bytes(),
         }

@@ -56,7 +56,7 @@ def load(stored: dict[str, str]) -> Call:
         return array
 
     inputs = wire.unpack(bytes.fromhex(stored["message"]), fetch)
-    run = importlib.import_module("kernel").run
+    run = importlib.import_module(os.environ["AVO_MODULE"]).run
     return lambda: run(*inputs)
 
 

@@ -105,7 +105,7 @@ class Lab:
         access = replace(
             self.access,
             read=[*self.access.read, build.folder, inputs, *read],
-            env=self.access.env | worker_environment(task.threads, build.folder),
+            env=self.access.env | worker_environment(task.threads, build.folder) | {"AVO_MODULE": task.form.module},
         )
         with locked(self.device, self.progress):
             self.progress(f"profiling {sources[0].name if len(sources) == 1 else f'{len(sources)} cases'}")

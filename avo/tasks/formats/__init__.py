@@ -1,0 +1,1 @@
+"""Other projects' task formats, each a small adapter onto `Task`."""

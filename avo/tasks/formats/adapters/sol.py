@@ -1,0 +1,72 @@
+"""Lays out and builds a solution.json, and gives it its outputs where it wants them passed in."""
+
+import importlib
+import inspect
+import json
+import os
+import pickle
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_here, _built = Path(__file__).parent, Path.home() / "solution"
+_device, _input_count, _outputs = pickle.loads(Path(__file__).with_suffix(".pickle").read_bytes())
+
+
+def _lay_out(sources: list[dict[str, str]]) -> None:
+    """A source without content is the file of that name beside solution.json."""
+    shutil.copytree(_here, _built)
+    for source in (source for source in sources if source.get("content")):
+        path = (_built / source["path"]).resolve()
+        if not path.is_relative_to(_built.resolve()):
+            raise ValueError(f"the source {source['path']!r} leads out of the solution")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(source["content"], encoding="utf-8")
+
+
+def _compile(solution: dict[str, Any]) -> Any:
+    options = solution["spec"].get("compile_options") or {}
+    paths = [str(_built / source["path"]) for source in solution["sources"]]
+    cutlass = os.environ.get("CUTLASS_DIR", "/usr/local/cutlass")
+    return importlib.import_module("torch.utils.cpp_extension").load(
+        "benchmark_kernel",
+        [path for path in paths if path.endswith((".cu", ".cpp", ".cc", ".cxx", ".c"))],
+        extra_cflags=options.get("cflags", []),
+        extra_cuda_cflags=options.get("cuda_cflags", ["-O3", "--use_fast_math"]),
+        extra_ldflags=options.get("ld_flags", ["-lcuda"] if _device == "cuda" else []),
+        extra_include_paths=[str(_built), f"{cutlass}/include", f"{cutlass}/tools/util/include"],
+    )
+
+
+def _entry() -> tuple[Any, bool]:
+    """The function, and whether it takes its outputs as arguments."""
+    if not (_here / "solution.json").exists():
+        function = importlib.import_module("kernel").run
+        needed = [p for p in inspect.signature(function).parameters.values() if p.default is p.empty]
+        return function, sum(p.kind == p.POSITIONAL_OR_KEYWORD for p in needed) > _input_count
+    solution = json.loads((_here / "solution.json").read_bytes())
+    if not _built.exists():
+        _lay_out(solution["sources"])
+    sys.path.insert(0, str(_built))
+    file, _, name = solution["spec"]["entry_point"].partition("::")
+    module = importlib.import_module(file[:-3].replace("/", ".")) if file.endswith(".py") else _compile(solution)
+    return getattr(module, name), solution["spec"].get("destination_passing_style", True)
+
+
+torch.set_grad_enabled(False)
+_function, _takes_outputs = _entry()
+
+
+def run(*inputs: Any) -> Any:
+    if not _takes_outputs:
+        result = _function(*inputs)
+        return list(
+            result.values() if isinstance(result, dict) else result if isinstance(result, tuple | list) else [result]
+        )
+    shapes = tuple(tuple(getattr(value, "shape", ())) for value in inputs)
+    outputs = [torch.empty(shape, dtype=dtype, device=_device) for shape, dtype in _outputs[shapes]]
+    _function(*inputs, *outputs)
+    return outputs

@@ -1,0 +1,94 @@
+"""An AlgoTune task: a class with `generate_problem`, `solve` and `is_solution`. A solution defines `Solver`."""
+
+import io
+import logging
+import re
+import sys
+import types
+from pathlib import Path
+from typing import Any
+
+from avo.errors import AvoError
+from avo.tasks.formats import finding, sources
+from avo.tasks.formats.sizes import Sizes
+from avo.tasks.task import Case, Form, Task
+from avo.text import one_line
+
+BRIEF = """\
+An AlgoTune task. In solver.py, define a class `Solver` with `solve(self, problem, **kwargs)`. There is no run(). \
+Work in `__init__` is not timed. An answer is right if `is_solution` accepts it. Return plain Python values or NumPy \
+arrays. Any installed package may be used; C goes through build.toml, and Cython through a setup.py.
+
+{description}"""
+
+
+class _Base:
+    """In place of AlgoTune's own, which imports its whole harness."""
+
+    def __init__(self, **_: object) -> None:
+        self.task_name = type(self).__name__
+
+
+def _stand_in() -> None:
+    base = sys.modules["AlgoTuneTasks.base"] = types.ModuleType("AlgoTuneTasks.base")
+    sys.modules["AlgoTuneTasks"] = types.ModuleType("AlgoTuneTasks")
+    vars(base).update(Task=_Base, register_task=lambda _: lambda task: task)
+
+
+def _published_size(file: Path) -> int | None:
+    report = finding.algotune_sizes(file)
+    sizes = finding.parse_json(finding.text(report), report) if report else {}
+    entry = sizes.get(file.stem) if isinstance(sizes, dict) else None
+    return entry.get("n") if isinstance(entry, dict) else None
+
+
+def _as_solver(source: str, name: str) -> str:
+    source = sources.without(source, ("generate_problem", "is_solution"))
+    source = re.sub(r"^(from AlgoTuneTasks\b|@register_task\b).*\n", "", source, flags=re.MULTILINE)
+    return re.sub(rf"\b{name}\b", "Solver", re.sub(rf"class {name}\(.*?\):", f"class {name}:", source))
+
+
+def define(file: Path, sizes: Sizes) -> Task:
+    _stand_in()
+    source = finding.text(file)
+    kinds = [kind for kind in vars(sources.run(source, file, "avo_task")).values() if isinstance(kind, type)]
+    kind = next((kind for kind in reversed(kinds) if hasattr(kind, "generate_problem")), _Base)
+    sources.require(kind, ("generate_problem", "solve", "is_solution"), file)
+    task, published = kind(), _published_size(file)
+    n = sizes.within(["n"]).get("n", published)
+    if n is None:
+        raise AvoError(f"No reports/generation.json gives the size of {file.stem}. Add @n=SIZE to the task's path.")
+
+    def objection(output: Any, expected: Any, inputs: tuple[Any, ...], case: Case) -> str:
+        handler = logging.StreamHandler(said := io.StringIO())
+        logging.root.addHandler(handler)
+        try:
+            return (
+                "" if task.is_solution(inputs[0], output) else f"is_solution is false. {one_line(said.getvalue(), 500)}"
+            )
+        finally:
+            logging.root.removeHandler(handler)
+
+    logging.root.addHandler(logging.NullHandler())
+    description = file.with_name("description.txt")
+    form = Form(
+        name="algotune",
+        entries=("solver.py",),
+        source=sources.without(source, ["generate_problem"]),
+        seed={"solver.py": _as_solver(source, kind.__name__).encode()},
+        beside=lambda: sources.adapter("algotune"),
+        objection=objection,
+        floor=None,
+        in_place=True,
+        notes=sizes.notes({} if n == published else {"n": n}, for_gpu=False),
+    )
+    return Task(
+        brief=BRIEF.format(description=finding.text(description) if description.exists() else "").strip(),
+        cases=[{"n": n}],
+        scales=(),
+        inputs=lambda rng, n: (task.generate_problem(n, random_seed=sources.seed_from(rng)),),
+        reference=task.solve,
+        threads=sizes.threads,
+        time_limit=120,
+        form=form,
+    )

@@ -1,0 +1,131 @@
+"""A KernelBench file: `Model`, `get_inputs` and `get_init_inputs`. A solution defines `ModelNew`."""
+
+import functools
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from avo.tasks.formats import finding, shrinking, sources
+from avo.tasks.formats.sizes import Sizes, written
+from avo.tasks.task import Case, Form, Task
+
+_SEED = 42  # KernelBench's own, under which both models are built
+_TOLERANCE = {torch.float16: 1e-2, torch.bfloat16: 1e-2}
+_FLOAT32_TOLERANCE = 1e-4
+_SIGNED = {"inputs": "of either sign"}
+
+BRIEF = """\
+A KernelBench problem on the {device}. In kernel.py, define `ModelNew`, with the arguments and the forward of `Model`. \
+There is no run(). It is built with `ModelNew(*get_init_inputs())` from the same random state as `Model`, so create \
+the parameters in the same order. Like `Model` it stays in training mode, with gradients off. \
+Outputs must pass allclose(atol=1e-4, rtol=1e-4), and be as close relative to their own size. Inputs of either \
+sign, and 8 times as large, must work too."""
+
+
+class Reference:
+    def __init__(self, module: Any, device: str) -> None:
+        self._module, self._device = module, device
+        torch.manual_seed(_SEED)
+        self.arguments = module.get_init_inputs()
+
+    @functools.cache  # noqa: B019 - there is one for the life of the process
+    def _model(self, double: bool) -> Any:
+        torch.manual_seed(_SEED)
+        model = self._module.Model(*self.arguments).to(self._device)
+        return model.double() if double else model
+
+    def _drawn(self) -> list[Any]:
+        return [value.to(self._device) if torch.is_tensor(value) else value for value in self._module.get_inputs()]
+
+    def __call__(self, *inputs: Any) -> Any:
+        pairs = zip(inputs, self._dtypes, strict=True)
+        return self._forward(self._model(any(getattr(value, "dtype", None) != own for value, own in pairs)), inputs)
+
+    @functools.cached_property
+    def _dtypes(self) -> list[Any]:
+        return [getattr(value, "dtype", None) for value in self._drawn()]
+
+    def _forward(self, model: Callable[..., Any], inputs: Any) -> Any:
+        torch.manual_seed(_SEED)
+        with torch.no_grad():
+            return model(*inputs)
+
+    def timed(self, wrap: Callable[[Any], Any]) -> Callable[..., Any]:
+        model = functools.cache(lambda: torch.no_grad()(wrap(self._model(False)).__call__))
+        return lambda *inputs: model()(*inputs)
+
+    @functools.cached_property
+    def random(self) -> bool:
+        """Dropout, or a state drawn in forward: both sides then start each call from the same seed."""
+        generator = torch.cuda if self._device == "cuda" else torch
+        model, inputs = self._model(False), self._drawn()
+        torch.manual_seed(_SEED)
+        before = torch.get_rng_state(), generator.get_rng_state()
+        self._forward(model, inputs)
+        return not all(map(torch.equal, before, (torch.get_rng_state(), generator.get_rng_state())))
+
+    @functools.cached_property
+    def _takes_signs(self) -> bool:
+        try:
+            output = self(*_signed(self._drawn()))
+        except (RuntimeError, ValueError, AssertionError):
+            return False
+        return not torch.is_tensor(output) or bool(output.isfinite().all())
+
+    def inputs(self, rng: Any, **case: Any) -> tuple[Any, ...]:
+        """The set draws from [0, 1), where a ReLU does nothing."""
+        signed = case == _SIGNED and self._takes_signs
+        sources.seed_from(rng)
+        return tuple(_signed(self._drawn()) if signed else self._drawn())
+
+
+def _signed(inputs: list[Any]) -> list[Any]:
+    return [
+        value * (torch.randint_like(value, 2) * 2 - 1)
+        if torch.is_tensor(value) and value.is_floating_point()
+        else value
+        for value in inputs
+    ]
+
+
+def _objection(output: Any, expected: Any, inputs: tuple[Any, ...], case: Case) -> str:
+    if case == _SIGNED or not torch.is_tensor(expected):
+        return ""
+    limit = _TOLERANCE.get(expected.dtype, _FLOAT32_TOLERANCE)
+    if torch.allclose(expected, output, atol=limit, rtol=limit, equal_nan=True):
+        return ""
+    error = (output - expected).abs().max()
+    return f"allclose(atol={limit:g}, rtol={limit:g}) is false, with errors up to {error:.3g}."
+
+
+def define(file: Path, sizes: Sizes) -> Task:
+    problem = shrinking.Problem(finding.text(file), file)
+    changed = problem.resized(sizes)
+    source = problem.source(changed)
+    reference = Reference(sources.run(source, file, "avo_task"), sizes.device)
+    form = Form(
+        name="kernelbench",
+        source=source,
+        seed={"kernel.py": re.sub(r"\bModel\b", "ModelNew", sources.without(source, shrinking.MAKERS)).encode()},
+        beside=lambda: sources.adapter("kernelbench", (_SEED, sizes.device, reference.arguments, reference.random)),
+        objection=_objection,
+        floor=_FLOAT32_TOLERANCE,
+        notes=sizes.notes(changed),
+        sizes=written(changed | {"device": sizes.device, "threads": sizes.threads}),
+    )
+    return Task(
+        brief=BRIEF.format(device="GPU" if sizes.device == "cuda" else "CPU"),
+        cases=[{}],
+        checks=[_SIGNED],
+        scales=(8,),
+        inputs=reference.inputs,
+        reference=reference,
+        baselines={"eager": reference.timed(lambda model: model), "torch.compile": reference.timed(torch.compile)},
+        device=sizes.device,
+        threads=sizes.threads,
+        time_limit=300,  # a solution compiles its extension as it loads
+        form=form,
+    )

@@ -1,0 +1,153 @@
+"""A SOL-ExecBench or FlashInfer-Bench definition with its workloads. A solution is kernel.py or a solution.json."""
+
+import functools
+import importlib
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from avo.errors import AvoError
+from avo.tasks.formats import finding, sol_inputs, sol_schema, sources
+from avo.tasks.formats.sizes import Sizes
+from avo.tasks.formats.sol_schema import Definition, Input, Tensor, Tolerance, Workload
+from avo.tasks.task import Case, Form, Task, label
+
+BRIEF = """\
+A SOL-ExecBench problem. In kernel.py, define `run({inputs})`, which returns {outputs}. For C++ or CUDA, add a \
+solution.json in SOL-ExecBench's form, whose `sources` may give just the paths of files beside it.
+{description}
+{tensors}
+Fixed axes: {fixed}. {constraints}"""
+
+
+def _shape(tensor: Tensor, axes: dict[str, int]) -> list[int]:
+    return [sol_schema.evaluate(size, axes) for size in tensor.shape or []]
+
+
+def _listed(result: Any) -> list[Any]:
+    return list(
+        result.values() if isinstance(result, dict) else result if isinstance(result, tuple | list) else [result]
+    )
+
+
+def _blob(file: Path, given: Input) -> Any:
+    if not (path := finding.sol_blob(file, given.path)):
+        raise AvoError(f"A workload reads {given.path}, which is in no folder above {file}. Download its data set.")
+    return importlib.import_module("safetensors.torch").load_file(path)[given.tensor_key]
+
+
+def _objection(output: Any, expected: Any, tolerance: Tolerance) -> str:
+    got, wanted = output.float(), expected.float()
+    errors = torch.where(got == wanted, 0, (got - wanted).abs())
+    matched = float((errors <= tolerance.max_atol + tolerance.max_rtol * wanted.abs()).double().mean())
+    if matched < tolerance.required_matched_ratio:
+        return (
+            f"{matched:.2%} of the values are within its tolerance, and {tolerance.required_matched_ratio:.2%} must be."
+        )
+    if tolerance.max_error_cap is not None and errors.numel() and errors.max() > tolerance.max_error_cap:
+        return f"the largest error is {errors.max():.3g}, and may be {tolerance.max_error_cap:g}."
+    return ""
+
+
+def _brief(definition: Definition, values: dict[str, int]) -> str:
+    tensors = [
+        f"{name}: {tensor.dtype} {'scalar' if tensor.shape is None else tensor.shape}. {tensor.description or ''}"
+        for name, tensor in (definition.inputs | definition.outputs).items()
+    ]
+    fixed = {name: values.get(name, axis.value or axis.expression) for name, axis in definition.axes.items()}
+    return BRIEF.format(
+        inputs=", ".join(definition.inputs),
+        outputs=", ".join(definition.outputs),
+        description=definition.description or "",
+        tensors="\n".join(line.replace("'", "").strip() for line in tensors),
+        fixed=label({name: value for name, value in fixed.items() if definition.axes[name].type != "var"}),
+        constraints=" ".join(definition.constraints or []),
+    ).strip()
+
+
+class Problem:
+    def __init__(self, file: Path, sizes: Sizes) -> None:
+        self._file, self._device = file, sizes.device
+        self.definition, workloads = sol_schema.read(file)
+        self.values = sizes.within(self.definition.axes)
+        self.module = sources.run(self.definition.reference, f"{file} (reference)", "avo_task")
+        sources.require(self.module, ["run"], f"The reference in {file}")
+        for workload in workloads:
+            workload.axes = {name: self.values.get(name, value) for name, value in workload.axes.items()}
+        chosen = [min(workloads, key=self._volume)] if sizes.fit else workloads
+        self.workloads = {label(workload.axes): workload for workload in chosen}
+
+    def _axes(self, workload: Workload) -> dict[str, int]:
+        return self.definition.resolve(workload.axes | self.values)
+
+    def _volume(self, workload: Workload) -> int:
+        return sum(math.prod(_shape(tensor, self._axes(workload))) for tensor in self.definition.inputs.values())
+
+    def inputs(self, rng: Any, /, **case: int) -> tuple[Any, ...]:
+        workload, entry = self.workloads[label(case)], self.definition.custom_inputs_entrypoint
+        axes, device = self._axes(workload), self._device
+        scalars = {name: given.value for name, given in workload.inputs.items() if given.type == "scalar"}
+        sources.seed_from(rng)
+        custom = getattr(self.module, entry)(axes | scalars, torch.device(device)) if entry else {}
+
+        def made(name: str, tensor: Tensor) -> Any:
+            match (given := workload.inputs.get(name, Input())).type:
+                case "scalar":
+                    return given.value
+                case "custom":
+                    return custom[name].to(device) if torch.is_tensor(custom[name]) else custom[name]
+                case "safetensors":
+                    return _blob(self._file, given).to(device)
+            value = sol_inputs.draw(name, tensor, _shape(tensor, axes), device)
+            return value.item() if tensor.shape is None else value
+
+        return tuple(made(name, tensor) for name, tensor in self.definition.inputs.items())
+
+    def objection(self, output: Any, expected: Any, inputs: tuple[Any, ...], case: Case) -> str:
+        tolerance = self.workloads[label(case)].tolerance
+        for name, got, wanted in zip(self.definition.outputs, output, expected, strict=True):
+            if torch.is_tensor(wanted) and (said := _objection(got, wanted, tolerance)):
+                return f"In {name}, {said}"
+        return ""
+
+    def adapter(self) -> dict[str, bytes]:
+        """A worker tells the workloads apart by their inputs' shapes."""
+        inputs, outputs = self.definition.inputs.values(), self.definition.outputs.values()
+        shapes = {
+            tuple(tuple(_shape(tensor, axes)) for tensor in inputs): [
+                (_shape(tensor, axes), sol_inputs.dtype_of(tensor)) for tensor in outputs
+            ]
+            for axes in map(self._axes, self.workloads.values())
+        }
+        return sources.adapter("sol", (self._device, len(inputs), shapes))
+
+
+def define(file: Path, sizes: Sizes) -> Task:
+    problem = Problem(file, sizes)
+    definition = problem.definition
+    reference = torch.no_grad()(lambda *inputs: _listed(problem.module.run(*inputs)))
+    compiled = functools.cache(lambda: torch.compile(reference))
+    form = Form(
+        name="sol",
+        entries=("kernel.py", "solution.json"),
+        source=definition.reference,
+        seed={"kernel.py": sources.without(definition.reference, [definition.custom_inputs_entrypoint or ""]).encode()},
+        beside=problem.adapter,
+        objection=problem.objection,
+        floor=max(workload.tolerance.max_rtol for workload in problem.workloads.values()),
+        notes=sizes.notes(problem.values) + ["Only its smallest workload is used."] * bool(sizes.fit),
+    )
+    return Task(
+        brief=_brief(definition, problem.values),
+        cases=[workload.axes for workload in problem.workloads.values()],
+        scales=(),
+        inputs=problem.inputs,
+        reference=reference,
+        baselines={"eager": reference, "torch.compile": lambda *inputs: compiled()(*inputs)},
+        device=sizes.device,
+        threads=sizes.threads,
+        time_limit=300,
+        form=form,
+    )

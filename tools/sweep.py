@@ -1,0 +1,95 @@
+"""Judge every task under a folder against itself: it must load, and its own reference must be right and not `faster`.
+
+    python tools/sweep.py KernelBench/KernelBench/level1 --sizes fit --out level1.jsonl
+    python tools/sweep.py AlgoTune/AlgoTuneTasks --out algotune.jsonl
+
+The same command goes on where it stopped. --quick ends each task after the full test and one short timed replicate.
+"""
+
+import argparse
+import collections
+import json
+import os
+import signal
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from avo.errors import AvoError
+from avo.judge.client import Judge
+from avo.judge.protocol import Compare, Describe, Prepare, Test
+from avo.tasks import catalog
+from avo.tasks.formats import finding
+from avo.tasks.scored import finding as scored
+from avo.text import one_line
+
+_RIGHT = ("same", "slower", "unsure")
+
+
+def tasks_under(folder: Path) -> Iterator[Path]:
+    file = scored.find(folder) or finding.find(folder)
+    if file and catalog.format_of(file) != "avo":
+        yield file
+        return
+    for path in sorted(folder.iterdir()):
+        if path.is_dir() and path.name[0] != ".":
+            yield from tasks_under(path)
+        elif path.suffix == ".py" and finding.format_of(path) == "kernelbench":
+            yield path
+
+
+def _give_up(*_: object) -> None:
+    raise AvoError("The sweep's time for one task ran out.")
+
+
+def examine(task: str, quick: bool) -> dict[str, object]:
+    stage = "not loaded"
+    try:
+        with Judge(catalog.locate(task)) as judge:
+            seed = judge.ask(Describe()).seed
+            stage = "loaded only"
+            judge.ask(Prepare())
+            failure = judge.ask(Test(candidate=seed)).failure
+            verdict = failure or judge.ask(Compare(candidate=seed, opponent=seed, screen=quick))
+    except AvoError as error:
+        return {"result": stage, "reason": str(error)}
+    result = "right" if verdict.outcome in _RIGHT else verdict.outcome
+    flagged = any(note.startswith("FLAGGED") for note in verdict.notes)
+    return {
+        "result": result,
+        "flagged": flagged,
+        **verdict.model_dump(include={"outcome", "speedup", "reason", "notes"}),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--out", type=Path, required=True, help="a line of JSON for each task")
+    parser.add_argument("--sizes", default="", help="what follows the @, such as fit")
+    parser.add_argument("--quick", action="store_true")
+    parser.add_argument("--again", action="store_true", help="retry the tasks that were not right")
+    parser.add_argument("--seconds", type=int, default=600, help="for one task")
+    options = parser.parse_args()
+    lines = options.out.read_text().splitlines() if options.out.exists() else []
+    rows = {row["task"]: row for row in map(json.loads, lines)}
+    signal.signal(signal.SIGALRM, _give_up)
+    for file in tasks_under(options.folder.resolve()):
+        name = os.path.relpath(file, options.folder)
+        if name in rows and (rows[name]["result"] == "right" or not options.again):
+            continue
+        start = time.monotonic()
+        signal.alarm(options.seconds)
+        row = examine(f"{file}@{options.sizes}" if options.sizes else str(file), options.quick)
+        signal.alarm(0)
+        rows[name] = row = {"task": name, "seconds": round(time.monotonic() - start), **row}
+        with options.out.open("a") as out:
+            print(json.dumps(row), file=out)
+        said = "flagged" * bool(row["flagged"]) if row["result"] == "right" else one_line(str(row["reason"]), 300)
+        print(f"{row['result']:12}{row['seconds']:4} s  {name}  {said}", flush=True)
+    counts = collections.Counter(str(row["result"]) for row in rows.values())
+    print(f"{len(rows)} tasks: {dict(counts)}; flagged: {sum(bool(row.get('flagged')) for row in rows.values())}")
+
+
+if __name__ == "__main__":
+    main()
