@@ -24,13 +24,15 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings=_SETTINGS,
 )
-_COMMANDS: dict[str, list[Callable[..., None]]] = {
+_COMMANDS: dict[str, list[Callable[..., object]]] = {
     "Search": [
         agent.run,
+        runs.watch,
         working.say,
     ],
     "See the results": [
         runs.status,
+        runs.report,
         runs.log,
         working.verify,
         working.explain,

@@ -1,12 +1,15 @@
 """Commands that look at runs or move them."""
 
 import json
+import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from avo.cli.options import Json, NewName, RunName
+from avo.errors import UsageError
 from avo.text import printable
 
 
@@ -33,6 +36,37 @@ def log(
     from avo.views import status as view
 
     print(printable(view.log(Place.existing(name), attempts)))
+
+
+def watch(name: RunName) -> None:
+    """Follow a run as it works. Ctrl-C leaves the run alone; in a pipe, this ends when the run does."""
+    from avo.run.home import Place
+    from avo.views import watch as view
+    from avo.views.live import Screen
+
+    place = Place.existing(name)
+    with suppress(KeyboardInterrupt), Screen() as screen:
+        view.watch(place, screen, stay=sys.stdout.isatty())
+
+
+def report(
+    name: RunName,
+    file: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: RUN.html. - is standard output.")
+    ] = None,
+) -> None:
+    """Write a run's figures, versions and attempts as one HTML page. It needs no network."""
+    from avo.run.home import Place, private_folders
+    from avo.views.report import render
+
+    place, file = Place.existing(name), file or Path(f"{name}.html")
+    if file == Path("-"):
+        sys.stdout.buffer.write(render(place).encode())
+        return
+    if any(file.resolve().is_relative_to(folder.resolve()) for folder in private_folders(place.root)):
+        raise UsageError(f"{file} would lie inside a run, where an agent could read held-out results. Give -o FILE.")
+    file.write_bytes(page := render(place).encode())
+    print(printable(f"Wrote {file.absolute()} ({len(page) / 2**20:.1f} MiB). Open it in a browser."))
 
 
 def pack(name: RunName, file: Annotated[Path, typer.Argument(help="The file to write, such as run.tar.gz.")]) -> None:

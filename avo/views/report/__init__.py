@@ -1,0 +1,73 @@
+"""A run as one HTML page that needs no network. It is read without its lock, so a live run is not disturbed."""
+
+import base64
+import hashlib
+import shlex
+from collections import Counter
+from datetime import UTC, datetime
+from importlib import resources
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from avo.memory.store import Store
+from avo.run import wording
+from avo.run.home import Place
+from avo.text import one_line, printable, shorten
+from avo.views.live import duration, spend
+from avo.views.report import charts, diffs, trajectory
+from avo.views.report.plotting import Json
+from avo.views.report.scales import AsMeasured
+from avo.views.report.story import Story
+
+_KINDS = ("faster", "same", "slower", "unsure", "screened", "wrong", "broken", "cheated", "not judged")
+
+
+def render(place: Place) -> str:
+    story = Story(Store(place.memory))
+    memory, views, measured = story.memory, trajectory.both(story), AsMeasured(story)
+    figures = {name: view.figure() for name, view in views.items()} | _smaller_figures(story)
+    scripts = [_text("plotly", "package_data/plotly.min.js"), _text(__name__, "page.js")]
+    counts = Counter(attempt.kind for attempt in story.attempts)
+    return _template().render(
+        story=story,
+        memory=memory,
+        measured=measured,
+        figures=figures,
+        cut_off={name: view.cut_off for name, view in views.items()},
+        counts={kind: counts[kind] for kind in _KINDS if counts[kind]},
+        diffs=diffs.collect(story, place.workspace),
+        made=datetime.now(UTC),
+        style=Markup(_text(__name__, "page.css")),
+        scripts=[Markup(script) for script in scripts],
+        hashes=[base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts],
+    )
+
+
+def _smaller_figures(story: Story) -> dict[str, Json]:
+    memory, figures = story.memory, {"spend": charts.spend(story)}
+    for name, held_out in (("cases", False), ("held-out", True)):
+        figures[name] = charts.cases(memory.standing, memory.champion, held_out) if memory.standing else None
+    return {name: figure for name, figure in figures.items() if figure}
+
+
+def _text(package: str, name: str) -> str:
+    return resources.files(package).joinpath(name).read_text(encoding="utf-8")
+
+
+def _without_control_codes(value: Any) -> Any:
+    return printable(value) if type(value) is str else value
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True,
+        finalize=_without_control_codes,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"duration": duration, "one_line": one_line, "shorten": shorten, "quoted": shlex.quote}
+    environment.globals |= {"wording": wording, "spend": spend}
+    return environment.from_string(_text(__name__, "page.html"))

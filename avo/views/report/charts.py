@@ -1,0 +1,75 @@
+"""The smaller figures: the champion case by case, and the spend."""
+
+import textwrap
+
+from avo.judge.protocol import CaseTimes, Standing
+from avo.views.report.plotting import CHAMPION, LOG_BEYOND, SEED, Json, axis, baseline_colour, figure, label
+from avo.views.report.scales import Unit
+from avo.views.report.story import Story
+
+_SPEND_POINTS = 400
+
+
+def cases(standing: Standing, champion: str, held_out: bool) -> Json | None:
+    shown = [case for case in standing.cases if case.held_out == held_out]
+    if not shown:
+        return None
+    unit, others = Unit.of(standing.cases), [name for name in standing.over if name != "v0"]
+    colours = {"v0": SEED} | {name: baseline_colour(index) for index, name in enumerate(others)} | {champion: CHAMPION}
+    bars = [_bars(shown, name, unit, colour) for name, colour in colours.items() if name in shown[0].seconds]
+    heights = [y for bar in bars for y in bar["y"]]
+    log = max(heights) > LOG_BEYOND * min(heights)
+    ticks = ["<br>".join(map(label, textwrap.wrap(case.case, 14, max_lines=5))) for case in shown]
+    title = unit.name + ", lower is better" * (not unit.rate) + ", log scale" * log
+    return figure(
+        bars,
+        showlegend=True,
+        bargap=0.25 if len(shown) > 3 else 0.55,
+        bargroupgap=0.06,
+        xaxis=axis(tickvals=list(range(len(shown))), ticktext=ticks, tickangle=0, fixedrange=True, showgrid=False),
+        yaxis=axis(title, type="log" if log else "linear", fixedrange=True),
+        meta={"minWidth": 90 + len(shown) * max(100, 29 * len(bars))},
+    )
+
+
+def _bars(shown: list[CaseTimes], name: str, unit: Unit, colour: str) -> Json:
+    heights = [unit.figure(case.work, case.seconds[name]) for case in shown]
+    return {
+        "type": "bar",
+        "name": label(name, 30),
+        "y": heights,
+        "text": [f"{y:.3g}" if y < 100 else f"{y:.0f}" for y in heights],
+        "textposition": "outside",
+        "textfont": {"size": 11},
+        "cliponaxis": False,
+        "hovertext": [
+            f"<b>{label(name)}</b>: {y:.4g} {unit.name}<br>{label(case.case)}"
+            for case, y in zip(shown, heights, strict=True)
+        ],
+        "hoverinfo": "text",
+        "marker": {"color": colour},
+    }
+
+
+def spend(story: Story) -> Json | None:
+    """In tokens where some prices are not known."""
+    if not story.spent or not any(story.spent[-1][1:]):
+        return None
+    dollars = story.memory.cost > 0 and not story.memory.unpriced_steps
+    points = [(0, 0, 0), *story.spent[:: len(story.spent) // _SPEND_POINTS + 1], story.spent[-1]]
+    clock, per_hour = ("minutes", 60) if story.memory.hours < 2 else ("hours", 1)
+    line = {
+        "x": [hours * per_hour for hours, _, _ in points],
+        "y": [cost if dollars else tokens for _, cost, tokens in points],
+        "mode": "lines",
+        "line": {"color": CHAMPION},
+        "fill": "tozeroy",
+        "fillcolor": "var(--accent-wash)",
+        "hoverinfo": "y",
+    }
+    return figure(
+        [line],
+        margin={"l": 76, "r": 10, "t": 10, "b": 50},
+        xaxis=axis(f"Working time, {clock}", showgrid=False, fixedrange=True),
+        yaxis=axis("Dollars" if dollars else "Tokens", fixedrange=True),
+    )

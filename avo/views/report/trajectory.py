@@ -1,0 +1,213 @@
+"""The search in one figure: champions as steps, baselines as lines, attempts as dots, and events in a strip below."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from avo.memory.events import Reviewed, Said
+from avo.run import wording
+from avo.views.report.plotting import CHAMPION, LOG_BEYOND, MUTED, Json, axis, baseline_colour, figure, label
+from avo.views.report.scales import AsMeasured, Scale, SideBySide, baselines
+from avo.views.report.story import Item, Moment, Reign, Story
+
+_MOST_LABELS = 12
+_DOTS: dict[str, Json] = {
+    "screened": {"color": "var(--seed)", "size": 4, "opacity": 0.5},
+    "attempt": {"color": MUTED, "size": 6, "opacity": 0.6},
+    "stepping stone": {"color": CHAMPION, "size": 8, "symbol": "diamond-open", "line": {"width": 1.5}},
+    "gain with no standing": {"color": CHAMPION, "size": 9, "symbol": "circle-open", "line": {"width": 1.5}},
+}
+_LANES: dict[str, Json] = {
+    "not placed": {"color": MUTED, "size": 6, "symbol": "circle-open"},
+    "failed": {"color": "var(--bad)", "size": 9, "symbol": "line-ns-open", "line": {"width": 1.5}},
+    "user": {"color": "var(--warn)", "size": 7, "symbol": "square"},
+    "supervisor": {"color": "var(--advice)", "size": 10, "symbol": "triangle-up"},
+}
+
+
+@dataclass(frozen=True)
+class Point:
+    at: Moment
+    y: float | str | None
+    hover: str = ""
+    anchor: str = ""
+    """The id of what a click opens."""
+
+
+class Trajectory:
+    def __init__(self, story: Story, scale: Scale) -> None:
+        self._story, self._scale = story, scale
+        hours = story.memory.hours
+        self._clock, self._per_hour = ("minutes", 60.0) if hours < 2 else ("hours", 1.0)
+        self._spans = list(zip(story.reigns, [*(reign.at for reign in story.reigns[1:]), story.end], strict=False))
+        self._dots, self._lanes = self._sorted_out()
+        self._lines = self._baselines() + self._champions()
+        self._range = self._limits()
+
+    @property
+    def cut_off(self) -> int:
+        low, high = self._range
+        return sum(not low <= y <= high for y in self._dot_heights())
+
+    def figure(self) -> Json:
+        story, crowded = self._story, len(self._story.attempts) > 300
+        dots = [
+            self._trace(points, name=name, marker=_DOTS[name] | ({"size": 4} if crowded and name == "attempt" else {}))
+            for name, points in self._dots.items()
+        ]
+        strip = [
+            self._trace(points, name=name, marker=_LANES[name], yaxis="y2", showlegend=False)
+            for name, points in self._lanes.items()
+        ]
+        floor, (low, high) = 0.05 * len(strip), self._range
+        log = not story.memory.task.metric and low > 0 and high / low > LOG_BEYOND
+        span = [math.log10(low), math.log10(high)] if log else [low, high]
+        newest = story.versions[-1].at.slot if story.versions else 0
+        every, lanes = math.ceil((newest + 1) / 12), [-0.7, len(strip) - 0.4]
+        suffix = "×" * (isinstance(self._scale, SideBySide) and not story.memory.task.metric)
+        return figure(
+            [*dots, *self._lines, *strip],
+            showlegend=True,
+            title={"text": label(self._title()), "x": 0, "y": 0.985, "font": {"size": 13, "color": "var(--ink)"}},
+            legend={"orientation": "h", "x": 0, "y": -0.16, "yanchor": "top", "font": {"color": "var(--ink)"}},
+            margin={"l": 76, "r": 10, "t": 30, "b": 100},
+            xaxis=axis(f"Working time, {self._clock}", showgrid=False, showline=True, anchor="free", position=0),
+            yaxis=axis(type="log" if log else "linear", range=span, domain=[floor + 0.02, 1], ticksuffix=suffix),
+            yaxis2=axis(type="category", domain=[0, floor or 0.01], dtick=1, fixedrange=True, range=lanes),
+            meta={"byVersion": {"title": {"text": "Version"}, "tickprefix": "v", "tick0": 0, "dtick": every}},
+            **self._changes(),
+        )
+
+    def _title(self) -> str:
+        task = self._story.memory.task
+        if isinstance(self._scale, SideBySide):
+            return f"Gain over v0 in {task.metric}" if task.metric else "Speed-up over v0"
+        lower = task.minimise if task.metric else not self._scale.unit.rate
+        return (task.metric or self._scale.unit.name) + ", lower is better" * lower
+
+    def _trace(self, points: list[Point], **look: Any) -> Json:
+        return {
+            "mode": "markers",
+            "x": [round(point.at.hours * self._per_hour, 4) for point in points],
+            "meta": {"byVersion": [round(point.at.slot, 4) for point in points]},
+            "y": [point.y for point in points],
+            "hovertext": [point.hover for point in points],
+            "customdata": [point.anchor for point in points],
+            "hoverinfo": "text",
+            **look,
+        }
+
+    def _sorted_out(self) -> tuple[dict[str, list[Point]], dict[str, list[Point]]]:
+        story = self._story
+        groups: dict[str, list[Point]] = defaultdict(list)
+        standing = {reign.version for reign in story.reigns if self._scale.champion(reign)}
+        others = [version for version in story.versions if version.name not in standing and version.verdict]
+        for item in [*(attempt for attempt in story.attempts if attempt.name not in story.became), *others]:
+            if not item.verdict:
+                continue
+            y = self._scale.item(item)
+            dot = {"gain": "gain with no standing"}.get(item.kind, item.kind if item.kind in _DOTS else "attempt")
+            group = "failed" if item.verdict.failed else "not placed" if y is None else dot
+            groups[group].append(Point(item.at, group if group in _LANES else y, _hover(item), item.name))
+        for index, (at, remark) in enumerate(story.remarks):
+            if isinstance(remark, Reviewed | Said):
+                lane, text = ("user", remark.text) if isinstance(remark, Said) else ("supervisor", remark.cause)
+                groups[lane].append(Point(at, lane, f"<b>{lane}</b><br>{label(text)}", f"remark-{index}"))
+        dots, lanes = ({name: groups[name] for name in names if name in groups} for names in (_DOTS, _LANES))
+        return dots, lanes
+
+    def _champions(self) -> list[Json]:
+        steps, points, errors, ys = [], [], [], []
+        subjects = {version.name: version.subject for version in self._story.versions}
+        for reign, until in self._spans:
+            height = self._scale.champion(reign)
+            steps += [Point(at, height and height.value) for at in (reign.at, until)]
+            if until.era != reign.at.era:
+                steps.append(Point(until, None))
+            if height:
+                value, low, high = height
+                points.append(Point(reign.at, value, _champion_hover(reign, subjects[reign.version]), reign.version))
+                ys.append(value)
+                errors.append((0.0, 0.0) if low is None or high is None else (high - value, value - low))
+        bars = {"array": [up for up, _ in errors], "arrayminus": [down for _, down in errors], "symmetric": False}
+        every = math.ceil(len(points) / _MOST_LABELS)
+        names = [point.anchor * ((len(points) - number) % every == 0) for number, point in enumerate(points, 1)]
+        shared: Json = {"name": "champion", "legendgroup": "champion", "legendrank": 1}
+        return [
+            self._trace(steps, mode="lines", line={"color": CHAMPION, "width": 2.5}, hoverinfo="skip", **shared),
+            self._trace(
+                points,
+                mode="markers+text",
+                text=names,
+                textposition=[
+                    "top right" if now < before else "top left" for before, now in pairwise([-math.inf, *ys])
+                ],
+                textfont={"color": "var(--ink)"},
+                marker={"color": CHAMPION, "size": 9, "line": {"color": "var(--card)", "width": 1.5}},
+                error_y=bars | {"color": "var(--accent-soft)", "thickness": 1.5, "width": 3},
+                cliponaxis=False,
+                showlegend=False,
+                **shared,
+            ),
+        ]
+
+    def _baselines(self) -> list[Json]:
+        """Side by side, an era's latest standing gives the level. As measured, each standing gives its own."""
+        latest = {reign.at.era: reign for reign in self._story.reigns if reign.standing}
+        names = dict.fromkeys(name for reign in reversed(self._story.reigns) for name in baselines(reign))
+        traces = []
+        for index, name in enumerate(names):
+            points = []
+            for reign, until in self._spans:
+                source = latest.get(reign.at.era, reign) if isinstance(self._scale, SideBySide) else reign
+                y = self._scale.baseline(source, name) if name in baselines(source) else None
+                points += [Point(at, y, f"{label(name)}: {y or 0:.4g}") for at in (reign.at, until)]
+                points += [Point(until, None)] * (until.era != reign.at.era)
+            line = {"color": baseline_colour(index), "width": 1.8, "dash": "dash"}
+            traces.append(self._trace(points, name=label(name, 30), mode="lines", line=line, legendrank=2))
+        return traces
+
+    def _dot_heights(self) -> list[float]:
+        return sorted(p.y for points in self._dots.values() for p in points if isinstance(p.y, float | int))
+
+    def _limits(self) -> tuple[float, float]:
+        """All lines and intervals, and the dots but for far outliers, which would flatten a search of small gains."""
+        heights = [y for reign in self._story.reigns for y in self._scale.champion(reign) or () if y is not None]
+        heights += [y for trace in self._lines for y in trace["y"] if y is not None]
+        dots = self._dot_heights()
+        heights += [dots[len(dots) // 4], dots[-1 - len(dots) // 4]] if dots else []
+        low, high = min(heights, default=0), max(heights, default=1)
+        reach = (high - low) / 2 or abs(high) / 2 or 1
+        heights += [y for y in dots if low - reach <= y <= high + reach]
+        low, high = min(heights, default=0), max(heights, default=1)
+        margin = (high - low) / 16 or reach / 2
+        if self._story.memory.task.metric:
+            return low - margin, high + margin
+        return max(low - margin, low * 0.7), high + margin
+
+    def _changes(self) -> Json:
+        shapes, annotations = [], []
+        for at, what in self._story.changes:
+            x, line = at.hours * self._per_hour, {"color": MUTED, "width": 1, "dash": "dot"}
+            shapes.append({"type": "line", "x0": x, "x1": x, "yref": "paper", "y0": 0, "y1": 1, "line": line})
+            place = {"x": x, "yref": "paper", "y": 0.55, "xanchor": "left", "textangle": -90}
+            annotations.append({"text": what, "showarrow": False, "byVersion": at.slot, **place})
+        return {"shapes": shapes, "annotations": annotations}
+
+
+def _hover(item: Item) -> str:
+    assert item.verdict
+    result = item.verdict.reason if item.verdict.failed else f"{wording.ratio(item.verdict)} against {item.against}"
+    return f"<b>{label(item.name)} {item.kind}</b>: {label(result, 60)}<br>{label(item.subject)}"
+
+
+def _champion_hover(reign: Reign, subject: str) -> str:
+    over = reign.standing.over.items() if reign.standing else ()
+    lines = [f"{wording.ratio(ratio)} against {label(name)}" for name, ratio in over]
+    return "<br>".join([f"<b>{label(reign.version)}</b>: {label(subject)}", *lines])
+
+
+def both(story: Story) -> dict[str, Trajectory]:
+    return {"paired": Trajectory(story, SideBySide(story)), "measured": Trajectory(story, AsMeasured(story))}

@@ -1,0 +1,82 @@
+"""Following a run from another terminal: where it stands, then the lines that the run itself prints."""
+
+import time
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import cast
+
+from pydantic import ValidationError
+
+from avo.memory import events
+from avo.memory.store import Store
+from avo.run import wording
+from avo.run.home import Place
+from avo.run.run import Run
+from avo.views import status
+from avo.views.live import Reporter, Screen, duration, spend
+
+_POLL_SECONDS = 0.5
+_RECENT_ATTEMPTS = 5
+
+
+class Follower:
+    """As much of a run as `Reporter` looks at, kept up from the journal alone."""
+
+    def __init__(self, place: Place) -> None:
+        store = Store(place.memory)
+        self.memory, self._journal = store.memory, store.journal
+        self._heard = datetime.fromtimestamp(self._journal.stat().st_mtime, UTC)
+
+    @property
+    def hours(self) -> float:
+        return self.memory.hours
+
+    def hours_left(self) -> float | None:
+        limit = self.memory.sitting.budget.hours if self.memory.sitting else None
+        return None if limit is None else max(0.0, limit - self.hours)
+
+    def news(self) -> Iterator[events.Event]:
+        with self._journal.open("rb") as journal:
+            journal.seek(self.memory.offset)
+            for line in journal:
+                if not line.endswith(b"\n"):  # still being written
+                    return
+                try:
+                    event = events.EVENT.validate_json(line)
+                except ValidationError:
+                    self.memory.offset += len(line)
+                    continue
+                self.memory.apply(event, self.memory.offset + len(line))
+                self._heard = datetime.now(UTC)
+                yield event
+
+    def summary(self, at_work: bool) -> str:
+        memory, quiet = self.memory, max(0.0, (datetime.now(UTC) - self._heard).total_seconds())
+        state = "not running" if not at_work else "waiting" if memory.waiting else "at work"
+        gain = wording.figure(memory.headline, 2) if memory.headline else ""
+        facts = [state, f"{memory.champion} {gain}", f"step {memory.steps}", f"last event {duration(quiet / 3600)} ago"]
+        return " · ".join([*facts, spend(memory)])
+
+
+def watch(place: Place, screen: Screen, stay: bool) -> None:
+    """Unless it is to `stay`, it ends when no process is at work on the run."""
+    follower = Follower(place)
+    report = Reporter(cast(Run, follower), screen)
+    screen.say(status.one(place) + "\n")
+    for attempt in follower.memory.attempts[-_RECENT_ATTEMPTS:]:
+        screen.say(f"     {wording.entry(attempt)}", "dim")
+    while True:
+        at_work = place.in_use()  # before reading, so that the last events are not missed
+        for event in follower.news():
+            report(event)
+            if isinstance(event, events.Sitting):
+                screen.say(f"Resumed with the model {event.model}.", "bold")
+            elif isinstance(event, events.Stopped):
+                screen.say(f"Stopped: {event.reason}", "bold")
+            elif isinstance(event, events.Stood):
+                screen.say(wording.standing(event.standing, held_out=True))
+        if not (at_work or stay):
+            return
+        if stay:
+            screen.progress(follower.summary(at_work))
+        time.sleep(_POLL_SECONDS)

@@ -1,0 +1,50 @@
+"""The README's picture: the trajectory from a run's report, with its caption. It needs Chromium.
+
+python tools/trajectory_picture.py examples/mha_cpu/run.tar.gz docs/trajectory.png
+"""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+import browser
+
+from avo.errors import AvoError
+from avo.run import pack
+from avo.run.home import Place
+from avo.views.report import render
+
+_FIGURE_ALONE = """<style>
+html { overflow: hidden; }
+body { padding: 0; background: var(--card); }
+header, footer, .head, .hint, main > :not(section:first-of-type) { display: none; }
+section { margin: 0; }
+figure { border: 0; }
+#trajectory { height: 430px; }
+</style></head>"""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", help="a run's name, or a packed run")
+    parser.add_argument("picture", type=Path)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        if Path(arguments.run).is_file():
+            os.environ["AVO_HOME"] = folder
+            place = pack.unpack(Path(arguments.run), None)
+        else:
+            place = Place.existing(arguments.run)
+        page = Path(folder, "picture.html")
+        page.write_text(render(place).replace("</head>", _FIGURE_ALONE, 1), encoding="utf-8")
+        size = ["--window-size=900,525", "--force-device-scale-factor=1.5", "--disable-lcd-text"]
+        browser.visit(page, f"--screenshot={arguments.picture.resolve()}", "--virtual-time-budget=5000", *size)
+    print(f"Wrote {arguments.picture} ({arguments.picture.stat().st_size / 1024:.0f} KiB).")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except AvoError as error:
+        raise SystemExit(str(error)) from None
