@@ -60,6 +60,8 @@ def quoted(output: str, limit: int = 4000) -> str:
 
 def explained(what: str, output: str, artifacts: dict[str, str] | None = None) -> str:
     hints = advice("\n".join([what, output[-100_000:], *(artifacts or {}).values()]))
+    if not hints and (raised := re.findall(r"^[\w.]+(?:Error|Exception): .*", output[-10_000:], re.MULTILINE)):
+        hints = [one_line(raised[-1], 300)]  # a traceback ends with its cause, and a summary keeps only the start
     return "\n".join(filter(None, [" ".join([what, *hints]), *_listed(artifacts or {}), quoted(output)]))
 
 

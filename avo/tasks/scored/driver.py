@@ -11,6 +11,7 @@ import math
 import numbers
 import os
 import sys
+import traceback
 import types
 from dataclasses import dataclass, field
 from typing import Any
@@ -122,7 +123,14 @@ def text(value: object) -> str:
 def main(evaluator: str, program: str, settings: str) -> None:
     output, program = os.fdopen(os.dup(1), "w"), os.path.abspath(program)
     del sys.argv[1:]
-    report = evaluate(load(os.path.abspath(evaluator)), program, json.loads(settings))
+    try:
+        report = evaluate(load(os.path.abspath(evaluator)), program, json.loads(settings))
+    except (Exception, SystemExit) as error:  # noqa: BLE001
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename[0] != "<"]
+        lines = traceback.format_list([frame for frame in frames if frame.filename != __file__][-8:])
+        print("".join([*lines, *traceback.format_exception_only(error)]), file=output, flush=True)
+        sys.stdout.flush()
+        os._exit(1)
     sys.stdout.flush()
     print(f"\n{json.dumps(report)}", file=output, flush=True)
     os._exit(0)  # a thread that the evaluator has given up on would keep Python waiting
