@@ -121,7 +121,8 @@ class ScoredService:
                 self._sample("the seed", self._base.seed)
         except Rejected as error:
             raise AvoError(
-                f"The task's own program fails, so nothing can be judged. {error.verdict().reason}"
+                f"The task's own program fails, so nothing can be judged. {error.verdict().reason}\n"
+                "It runs in a sandbox, on a copy of its folder. If it needs other files, name them with --allow-read."
             ) from error
         return self._machine
 
