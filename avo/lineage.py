@@ -1,10 +1,17 @@
 """A run's git repository: versions on `main`, and every attempt under `refs/attempts/`.
 
-Commits are built from the judged bytes with git's plumbing, so no hook, filter or line-ending setting touches them.
+Objects are written here from the judged bytes, so no hook, filter or line-ending setting touches them, and an attempt
+starts no process.
 """
 
+import functools
+import hashlib
 import os
+import re
 import tempfile
+import time
+import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -21,6 +28,7 @@ _AUTHOR = {
     for who in ("AUTHOR", "COMMITTER")
     for what, value in (("NAME", "AVO"), ("EMAIL", "avo@localhost"))
 }
+_KEPT_COMMITS = 16  # the champion, and the parents that a search comes back to
 
 
 class _Git(git.Git):
@@ -45,12 +53,15 @@ class Lineage:
             raise AvoError(f"The run's git repository {folder}/.git is missing. Put it back.") from error
         self._git = self._repo.git
         self._git.update_environment(**_AUTHOR)
+        self._folder = str(self._repo.git_dir)
+        self._read = functools.lru_cache(_KEPT_COMMITS)(self._files)
 
     @classmethod
     def create(cls, folder: Path) -> Self:
         _forget_other_repositories()
         folder.mkdir(parents=True)
-        _Git(folder).init("--initial-branch=main", "--template=", "--object-format=sha1")
+        options = ("--initial-branch=main", "--template=", "--object-format=sha1")
+        _Git(folder).init(*options, env={"GIT_DEFAULT_REF_FORMAT": "files"})
         (folder / ".git/info").mkdir(exist_ok=True)
         (folder / ".git/info/exclude").write_text(f"/{SCRATCH}\n__pycache__/\n")
         (folder / ".git/info/attributes").write_text("* -text -filter\n")
@@ -63,24 +74,27 @@ class Lineage:
 
     def store(self, files: Files, message: str, parent: str | None) -> str:
         """A commit that no ref names yet."""
-        parents = ["-p", parent] if parent else []
-        with _stream(message.encode()) as text:
-            return str(self._git.commit_tree("--no-gpg-sign", self._tree(files), *parents, istream=text))
-
-    def _tree(self, files: Files) -> str:
-        entries: dict[str, str] = {}
-        for name, content in files.items():
-            top, _, rest = name.partition("/")
-            if not rest:
-                with _stream(content) as blob:
-                    entries[top] = f"100644 blob {self._git.hash_object('-w', '--stdin', istream=blob)}"
-            elif top not in entries:
-                inner = {path[len(top) + 1 :]: data for path, data in files.items() if path.startswith(f"{top}/")}
-                entries[top] = f"040000 tree {self._tree(inner)}"
-        with _stream("".join(f"{entry}\t{name}\0" for name, entry in entries.items()).encode()) as listing:
-            return str(self._git.mktree("-z", istream=listing))
+        drafts: dict[str, bytes] = {}
+        who = f"AVO <{_AUTHOR['GIT_AUTHOR_EMAIL']}> {int(time.time())} {time.strftime('%z')}"
+        head = [f"tree {_tree(files, drafts)}", *([f"parent {parent}"] if parent else [])]
+        text = "\n".join([*head, f"author {who}", f"committer {who}", "", message.replace("\0", "")])
+        commit = _object("commit", text.encode(errors="replace"), drafts)
+        new = {}
+        for name, content in drafts.items():  # each after those that it names
+            path = f"{self._folder}/objects/{name[:2]}/{name[2:]}"
+            try:
+                os.utime(path)  # as git does, so that a `git gc` beside the run leaves it alone
+            except OSError:
+                new[f"{self._folder}/objects/tmp_obj_{name}"] = path, zlib.compress(content, 1)
+        _write(new, 0o444, durable=True)
+        return commit
 
     def point(self, refs: dict[str, str]) -> None:
+        if all(ref.startswith("refs/attempts/") for ref in refs) and not os.path.isdir(f"{self._folder}/reftable"):
+            # The journal has these already, and names them again after a power cut.
+            paths = {f"{self._folder}/{ref}": f"{commit}\n".encode() for ref, commit in refs.items()}
+            _write({f"{path}.lock": (path, line) for path, line in paths.items()}, 0o666, durable=False)
+            return
         with _stream("".join(f"update {ref} {commit}\n" for ref, commit in refs.items()).encode()) as updates:
             self._git.update_ref("--stdin", istream=updates)
         if "refs/heads/main" in refs:
@@ -90,6 +104,9 @@ class Lineage:
         return dict(line.split() for line in self._git.for_each_ref("--format=%(refname) %(objectname)").splitlines())
 
     def find(self, ref: str) -> str | None:
+        with suppress(OSError), open(f"{self._folder}/{ref}", "rb") as loose:
+            if re.fullmatch(rb"[0-9a-f]{40}\n", line := loose.read(42)):
+                return line.decode().strip()
         return self._git.for_each_ref("--format=%(objectname)", ref) or None
 
     def made_here(self, commit: str) -> bool:
@@ -101,10 +118,13 @@ class Lineage:
     def clear_locks(self) -> None:
         """Those of a killed run. The caller holds the run's own lock."""
         folder = Path(self._repo.git_dir)
-        for stale in (*folder.glob("*.lock"), *folder.glob("refs/**/*.lock")):
+        for stale in (*folder.glob("*.lock"), *folder.glob("refs/**/*.lock"), *folder.glob("objects/tmp_obj_*")):
             stale.unlink(missing_ok=True)
 
     def files(self, commit: str) -> Files:
+        return dict(self._read(commit))
+
+    def _files(self, commit: str) -> Files:
         items = self._repo.commit(commit).tree.traverse()
         return {str(item.path): item.data_stream.read() for item in items if isinstance(item, git.Blob)}
 
@@ -132,6 +152,51 @@ class Lineage:
 
     def close(self) -> None:
         self._repo.close()
+
+
+def _object(kind: str, body: bytes, drafts: dict[str, bytes]) -> str:
+    content = f"{kind} {len(body)}\0".encode() + body
+    name = hashlib.sha1(content, usedforsecurity=False).hexdigest()
+    drafts[name] = content
+    return name
+
+
+def _tree(files: Files, drafts: dict[str, bytes]) -> str:
+    groups: dict[str, Files] = {}
+    for path, content in files.items():
+        top, slash, rest = path.partition("/")
+        groups.setdefault(top + slash, {})[rest] = content  # git sorts a folder as if its name ended in a slash
+    body = b""
+    for name, inner in sorted(groups.items()):
+        if name.endswith("/"):
+            body += f"40000 {name[:-1]}\0".encode() + bytes.fromhex(_tree(inner, drafts))
+        else:
+            body += f"100644 {name}\0".encode() + bytes.fromhex(_object("blob", inner[""], drafts))
+    return _object("tree", body, drafts)
+
+
+def _write(drafts: dict[str, tuple[str, bytes]], mode: int, durable: bool) -> None:
+    """As git does: each goes to a draft that no one else may hold, and then gets its path."""
+    made = []
+    try:
+        for draft, (path, content) in drafts.items():
+            if not os.path.isdir(folder := os.path.dirname(path)):
+                os.makedirs(folder, exist_ok=True)
+            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+                made.append(draft)
+                file.write(content)
+                file.flush()
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # starts the write: one wait serves all
+        for draft in made if durable else ():
+            with open(draft, "rb", buffering=0) as written:
+                os.fsync(written.fileno())
+        for draft in made:
+            os.replace(draft, drafts[draft][0])
+    except BaseException:
+        for draft in made:
+            with suppress(OSError):
+                os.unlink(draft)
+        raise
 
 
 def _forget_other_repositories() -> None:

@@ -5,7 +5,7 @@ from avo.agent import supervisor
 from avo.agent.briefing import ROOM, briefing, budget_left, prompt_text
 from avo.agent.tokens import Counter
 from avo.errors import AvoError
-from avo.memory.events import Called, Event, Opened, Replied, Reviewed, Said, Told, ToolCall
+from avo.memory.events import Called, Event, Opened, Replied, Reviewed, Said, Sitting, Told, ToolCall
 from avo.models.model import Model, Prompt, Turn
 from avo.run.run import Run
 
@@ -25,8 +25,9 @@ class Conversation:
         self._counter = Counter()
         self._turns: list[Turn] = []
         self._handing_over = False
-        if run.memory.conversation is not None:
-            for event in run.store.since(run.memory.conversation):
+        self._method = run.memory.sitting.method
+        if run.conversation is not None:
+            for event in run.store.since(run.conversation):
                 self._follow(event)
         # Thinking blocks are bound to the model, the system prompt and the tools that they were made with.
         if self._turns and getattr(self._turns[0], "signature", None) != self._signature:
@@ -34,10 +35,13 @@ class Conversation:
         run.watchers.append(self._follow)
 
     def _follow(self, event: Event | None) -> None:
-        if isinstance(event, Opened):
-            self._turns, self._handing_over = [event], False
-        elif event is None or (isinstance(event, Called) and event.id is None):
+        other_search = isinstance(event, Sitting) and event.method != self._method
+        if event is None or other_search or (isinstance(event, Called) and event.id is None):
             self._turns = []  # a damaged line, or someone else's work: the model should see where the run stands now
+        elif event.agent != self._run.agent:
+            return
+        elif isinstance(event, Opened):
+            self._turns, self._handing_over = [event], False
         elif self._turns and isinstance(event, Replied | Called | Told):
             self._turns.append(event)
             self._handing_over |= isinstance(event, Told) and event.text == prompt_text("hand_over")
@@ -57,6 +61,8 @@ class Conversation:
         return reply.calls[sum(isinstance(turn, Called) for turn in since) :] if reply and reply.stop == "done" else []
 
     def next_prompt(self) -> Prompt:
+        if self._turns and (news := self._run.news()):
+            self._run.record(Told(text=news))
         reply, since = self._last_step()
         told = [turn.text for turn in since if isinstance(turn, Told)]
         handed_over = self._handing_over and prompt_text("hand_over") not in told
@@ -90,4 +96,5 @@ class Conversation:
         self._open()
 
     def _open(self) -> None:
-        self._run.record(Opened(text=briefing(self._run, self.room), signature=self._signature))
+        team = [prompt_text("team").format(agent=self._run.agent)] if self._run.agent else []
+        self._run.record(Opened(text="\n\n".join([briefing(self._run, self.room), *team]), signature=self._signature))

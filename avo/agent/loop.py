@@ -26,7 +26,7 @@ def work(run: Run, model: Model) -> str:
             if reason := run.spent():
                 return reason
             with patience.one_reply():
-                if model.window and (cause := run.memory.signals.trouble()):
+                if model.window and (cause := run.signals.trouble()):
                     supervisor.review(run, model, cause, conversation.room)
                     continue
                 reply = model.reply(conversation.next_prompt())

@@ -1,6 +1,7 @@
 """Waiting out a failing model or a failing machine, with the reason in the journal and on the screen."""
 
 import signal
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,6 +27,15 @@ MACHINE_WAITS: tuple[float, ...] = (
 )  # about an hour, as a neighbour's job may take
 REPLY_SECONDS = 3600
 GRACE_SECONDS = 120  # for a reply that is under way when the hours run out
+
+
+def reply_seconds(run: Run) -> float:
+    left = run.hours_left()
+    return REPLY_SECONDS if left is None else min(REPLY_SECONDS, left * 3600 + GRACE_SECONDS)
+
+
+def overdue(seconds: float) -> Unavailable:
+    return Unavailable(f"no whole reply came in {seconds:.0f} s")
 
 
 class Patience:
@@ -58,16 +68,19 @@ class Patience:
         self._run.record(event)
         self._run.store.save()
         left = self._run.hours_left()
-        time.sleep(event.seconds if left is None else min(event.seconds, left * 3600))
+        with self._run.aside():
+            time.sleep(event.seconds if left is None else min(event.seconds, left * 3600))
 
     @contextmanager
     def one_reply(self) -> Iterator[None]:
         """A stream that sends only keep-alives never times out by itself."""
-        left = self._run.hours_left()
-        seconds = REPLY_SECONDS if left is None else min(REPLY_SECONDS, left * 3600 + GRACE_SECONDS)
+        if threading.current_thread() is not threading.main_thread():  # no signal reaches it, so its model keeps time
+            yield
+            return
+        seconds = reply_seconds(self._run)
 
         def give_up(*_: object) -> None:
-            raise Unavailable(f"no whole reply came in {seconds:.0f} s")
+            raise overdue(seconds)
 
         before = signal.signal(signal.SIGALRM, give_up)
         signal.setitimer(signal.ITIMER_REAL, seconds)

@@ -43,7 +43,7 @@ def review(run: Run, model: Model, cause: str, room: int) -> None:
 def for_outside_agent(run: Run) -> list[str]:
     """There is no model to ask, so on a stall the agent is asked for the review."""
     events: list[Reviewed | Said] = [*hear_user(run)]
-    if cause := run.memory.signals.trouble():
+    if cause := run.signals.trouble():
         events.append(Reviewed(cause=cause, text=prompt_text("stalled")))
         run.record(events[-1])
     return [words(event) for event in events]
@@ -64,6 +64,6 @@ def _dossier(run: Run, cause: str, room: int) -> str:
         champion=shorten("\n".join(sources), room),
         profile=shorten(profile.result, room // 8) if isinstance(profile, Called) else "None has been taken.",
         earlier="\n\n".join(earlier) or "None.",
-        gains=", ".join(f"{gain:.3f}×" for gain in memory.signals.gains) or "none",
+        gains=", ".join(f"{gain:.3f}×" for gain in run.signals.gains) or "none",
         cause=cause,
     )

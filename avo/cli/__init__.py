@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import typer
 
-from avo.cli import agent, judging, kb, runs, working
+from avo.cli import agent, evolve, judging, kb, runs, working
 from avo.cli.menu import Menu
 from avo.errors import AvoError
 from avo.text import printable
@@ -27,6 +27,7 @@ app = typer.Typer(
 _COMMANDS: dict[str, list[Callable[..., object]]] = {
     "Search": [
         agent.run,
+        evolve.evolve,
         runs.watch,
         working.say,
     ],
@@ -34,6 +35,7 @@ _COMMANDS: dict[str, list[Callable[..., object]]] = {
         runs.status,
         runs.report,
         runs.log,
+        evolve.compare,
         working.verify,
         working.explain,
     ],

@@ -9,11 +9,17 @@ from avo.judge.protocol import Standing, TaskInfo, Verdict
 
 FORMAT = 1
 
+Method = Literal["best-of-n", "free", "insight", "full", "islands", "agents"]
+Form = Literal["diff", "rewrite"]
+Waste = Literal["unchanged", "repeated", "no code", "cut short", "bad edit", "refused", "unjudged"]
+
 
 class Base(BaseModel):
     time: datetime = Field(default_factory=lambda: datetime.now(UTC))
     hours: float = 0
     """The run's working time so far."""
+    agent: int | None = None
+    """Which of several agents, from 1."""
 
 
 class Budget(BaseModel):
@@ -36,6 +42,36 @@ class TaskChanged(Base):
     task: TaskInfo
 
 
+class Seat(BaseModel):
+    """An island's model. What is not given is the sitting's."""
+
+    model: str
+    weight: float = Field(default=1, gt=0, allow_inf_nan=False)
+    base_url: str | None = None
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    max_output: int | None = Field(default=None, ge=1)
+
+
+class Search(BaseModel):
+    """The settings of `avo evolve`. docs/evolve.md explains each."""
+
+    method: Method
+    parallel: int | None = Field(default=None, ge=1, le=64)
+    edits: Form | None = None
+    population: int = Field(default=5, ge=2)
+    islands: int = Field(default=3, ge=1, le=64)
+    seats: list[Seat] = []
+    migration_interval: int = Field(default=10, ge=1)
+    migration_rate: float = Field(default=0.1, ge=0, le=1)
+    exploration: float = Field(default=0.2, ge=0, le=1)
+    bins: int = Field(default=10, ge=1, le=30)
+    top: int = Field(default=2, ge=0)
+    diverse: int = Field(default=1, ge=0)
+    feedback: bool = True
+    system: str = ""
+    seed: int = 0
+
+
 class Sitting(Base):
     """The loop starts or resumes."""
 
@@ -47,6 +83,18 @@ class Sitting(Base):
     base_url: str | None = None
     context: int | None = None
     allow_read: list[str] = []
+    temperature: float | None = None
+    max_output: int | None = None
+    search: Search | None = None
+    """None for the single agent."""
+
+    @property
+    def method(self) -> str:
+        return self.search.method if self.search else "agent"
+
+    @property
+    def one_shot(self) -> bool:
+        return self.method not in ("agent", "agents")
 
 
 class Opened(Base):
@@ -86,6 +134,24 @@ class Billed(Base):
     """Dollars; None where the price is not known."""
 
 
+class Order(BaseModel):
+    """What a one-shot operator asked for."""
+
+    step: int = 0
+    parent: str
+    island: int
+    form: Form
+
+
+class Sample(BaseModel):
+    """What a population needs to know of a one-shot candidate, without its files."""
+
+    order: Order
+    program: str
+    """The judge's fingerprint."""
+    traits: tuple[float, float]
+
+
 class Replied(Billed):
     """One step: the model's answer."""
 
@@ -96,6 +162,16 @@ class Replied(Billed):
     blocks: list[dict[str, Any]] = []
     """The provider's own content, exactly as it came."""
     stop: Literal["done", "cut", "refused", "full"] = "done"
+    order: Order | None = None
+
+
+class Discarded(Base):
+    """A one-shot reply that made no new candidate, and so cost no verdict."""
+
+    event: Literal["discarded"] = "discarded"
+    order: Order
+    cause: Waste
+    detail: str = ""
 
 
 class Waited(Billed):
@@ -151,6 +227,7 @@ class Attempted(Base):
     """What the verdict is remembered by: the program, its opponent, the task, the device and the toolchain."""
     continues: bool = False
     """It is more like the previous attempt than like the champion, as the steps of a rewrite are."""
+    sample: Sample | None = None
 
 
 class Committed(Base):
@@ -197,6 +274,6 @@ class Stopped(Base):
 Event = (
     (Started | TaskChanged | Sitting | Carried | Stopped)
     | (Opened | Replied | Waited | Called | Told | Reviewed | Said)
-    | (Attempted | Committed | Stood | Noted)
+    | (Attempted | Discarded | Committed | Stood | Noted)
 )
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])

@@ -117,7 +117,13 @@ class Store:
         return next(self.since(offset), None)
 
     def events(self, *kinds: type[Kind]) -> Iterator[Kind]:
-        """All of these kinds. Other lines, which are most of the journal, are not parsed."""
+        return (event for _, event in self.located(*kinds))
+
+    def located(self, *kinds: type[Kind]) -> Iterator[tuple[int, Kind]]:
+        """All of these kinds, with their offsets. Other lines, which are most of the journal, are not parsed."""
         marks = [f'"event":"{kind.model_fields["event"].default}"'.encode() for kind in kinds]
-        likely = (line for line in self._lines(0) if any(mark in line[:300] for mark in marks))
-        return (event for event in map(_parse, likely) if isinstance(event, kinds))
+        offset = 0
+        for line in self._lines(0):
+            if any(mark in line[:300] for mark in marks) and isinstance(event := _parse(line), kinds):
+                yield offset, event
+            offset += len(line)

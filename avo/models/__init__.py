@@ -31,7 +31,7 @@ def connect(sitting: Sitting, resuming: bool = False) -> Model:
     if kind == "replay":
         from avo.models.replay import Replay
 
-        return Replay(Path(name))
+        return Replay(Path(name), sitting.one_shot)
     if kind == "openai" and "api.openai.com" not in (sitting.base_url or os.environ.get("OPENAI_BASE_URL") or _OPENAI):
         from avo.models.openai_chat import Chat
 

@@ -1,5 +1,6 @@
 """Claude through the Anthropic SDK: from Anthropic, Bedrock, Vertex, or any server of the Messages API."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
@@ -39,14 +40,21 @@ class Claude:
         info = service.first_contact(self._info, self._client.base_url, resuming)
         window = (info and info.max_input_tokens) or self._tariff.window or sitting.context or _DEFAULT_WINDOW
         self.window: int | None = window
-        self._options: dict[str, Any] = {"max_tokens": min((info and info.max_tokens) or window // 3, _MAX_OUTPUT)}
+        most = info and info.max_tokens
+        output = (
+            min(sitting.max_output, most or math.inf) if sitting.max_output else min(most or window // 3, _MAX_OUTPUT)
+        )
+        self._options: dict[str, Any] = {"max_tokens": output}
         can = info and info.capabilities
         claude = "claude" in model or platform != "anthropic"  # other models behind this API may refuse the options
         if can.thinking.types.adaptive.supported if can else claude:
             self._options["thinking"] = {"type": "adaptive"}
         if effort := sitting.effort or ("high" if (can.effort.supported if can else claude) else None):
             self._options["output_config"] = {"effort": effort}
-        self.description = f"{self.name}{f' at {effort} effort' if effort else ''}{self._tariff.caveat}"
+        sampling, said = service.temperature(sitting.temperature, allowed=not claude)
+        self._options["extra_body"] = sampling or None  # the SDK has no such argument, since Claude takes none
+        said += f"; its replies end at {output:,} tokens" * (output < (sitting.max_output or 0))
+        self.description = f"{self.name}{f' at {effort} effort' if effort else ''}{said}{self._tariff.caveat}"
 
     def _info(self) -> anthropic.types.ModelInfo | None:
         if not isinstance(self._client, anthropic.Anthropic):
@@ -64,12 +72,8 @@ class Claude:
     @contextmanager
     def _translating(self) -> Iterator[None]:
         try:
-            yield
-        except anthropic.APIStatusError as error:
-            wait = error.response.headers.get("retry-after", "")
-            raise service.failure(error.status_code, error.body, wait, _KEYS[self._platform]) from error
-        except anthropic.APIConnectionError as error:
-            raise Unavailable(one_line(str(error.__cause__ or "") or str(error), 200)) from error
+            with service.translating(anthropic, _KEYS[self._platform]):
+                yield
         except Exception as error:
             library = type(error).__module__.partition(".")[0]
             if library in ("botocore", "google") and type(error).__name__.endswith(_PASSING_IN_CLOUDS):

@@ -14,14 +14,17 @@ import openai
 from avo.errors import AvoError, unknown
 from avo.memory.events import Replied, Sitting, ToolCall
 from avo.models import service
-from avo.models.model import Prompt, Unavailable
+from avo.models.model import Prompt
 from avo.models.prices import Tariff
-from avo.text import one_line
 
 _DEFAULT_WINDOW = 32_768
+_REASONING = ("gpt-5", "gpt-6", "o3", "o4")
 
 
 class OpenAiModel(ABC):
+    _LIMIT: str
+    """The protocol's name for the longest reply."""
+
     def __init__(self, sitting: Sitting, model: str, resuming: bool) -> None:
         self.name, self._model, self._effort = sitting.model, model, sitting.effort
         self._client = _client(sitting.base_url)
@@ -30,7 +33,14 @@ class OpenAiModel(ABC):
         window = served or self._tariff.window or sitting.context
         self.window: int | None = window or _DEFAULT_WINDOW
         guess = "" if window else f"; its window is taken to be {_DEFAULT_WINDOW:,} tokens, which --context changes"
-        self.description = f"{self.name} at {self._client.base_url}{guess}{self._tariff.caveat}"
+        sampling, said = service.temperature(sitting.temperature, allowed=not self._reasons)
+        self._options = sampling | ({self._LIMIT: sitting.max_output} if sitting.max_output else {})
+        self.description = f"{self.name} at {self._client.base_url}{said}{guess}{self._tariff.caveat}"
+
+    @property
+    def _reasons(self) -> bool:
+        """OpenAI's reasoning models refuse a temperature."""
+        return self._model.startswith(_REASONING)
 
     def _served_window(self) -> int | None:
         """vLLM and OpenRouter give it in their lists of models."""
@@ -49,12 +59,8 @@ class OpenAiModel(ABC):
     @contextmanager
     def _translating(self) -> Iterator[None]:
         try:
-            yield
-        except openai.APIStatusError as error:
-            wait = error.response.headers.get("retry-after", "")
-            raise service.failure(error.status_code, error.body, wait, "OPENAI_API_KEY") from error
-        except openai.APIConnectionError as error:
-            raise Unavailable(one_line(str(error.__cause__ or "") or str(error), 200)) from error
+            with service.translating(openai, "OPENAI_API_KEY"):
+                yield
         except openai.APIError as error:
             raise failure_in_stream(error.code, error.message) from error
 

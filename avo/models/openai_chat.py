@@ -13,9 +13,11 @@ _TEXTS = ("content", "refusal", "reasoning_content", "reasoning")
 
 
 class Chat(OpenAiModel):
+    _LIMIT = "max_tokens"
+
     def _stream(self, prompt: Prompt) -> Replied:
         messages = [{"role": "system", "content": prompt.system}, *filter(None, map(_message, prompt.turns))]
-        request: dict[str, Any] = {"messages": messages, "stream_options": {"include_usage": True}}
+        request: dict[str, Any] = {"messages": messages, "stream_options": {"include_usage": True}, **self._options}
         if prompt.tools:
             request["tools"] = [{"type": "function", "function": function(tool)} for tool in prompt.tools]
         if self._effort:

@@ -8,18 +8,19 @@ from avo.memory.events import Called, Replied, Usage
 from avo.models.model import Prompt, Turn, Unavailable
 from avo.models.openai_api import OpenAiModel, failure_in_stream, function, tool_call
 
-_REASONING = ("gpt-5", "gpt-6", "o3", "o4")
-
 
 class Responses(OpenAiModel):
+    _LIMIT = "max_output_tokens"
+
     def _stream(self, prompt: Prompt) -> Replied:
         request: dict[str, Any] = {
             "instructions": prompt.system,
             "input": [item for turn in prompt.turns for item in _items(turn)],
             "tools": [{"type": "function", "strict": False, **function(tool)} for tool in prompt.tools],
             "store": False,  # the journal is the record, and a stored response expires
+            **self._options,
         }
-        if self._effort or self._model.startswith(_REASONING):
+        if self._effort or self._reasons:
             request |= {"reasoning": {"effort": self._effort or "high"}, "include": ["reasoning.encrypted_content"]}
         with self._client.responses.create(model=self._model, stream=True, **request) as stream:
             for event in stream:

@@ -1,7 +1,8 @@
-"""A recording in the model's seat. Its tool calls are made again, and judged anew."""
+"""A recording in the model's seat. Its tool calls or one-shot replies are made again, and judged anew."""
 
 import json
 from pathlib import Path
+from typing import Any
 
 from avo.errors import UsageError
 from avo.memory.events import Replied, ToolCall
@@ -13,34 +14,42 @@ _GZIP = b"\x1f\x8b"
 
 
 class Replay:
-    """The file is a packed run, a journal, or any JSON lines with `tool` and `arguments`."""
+    """The file is a packed run, a journal, or any JSON lines: with `tool` and `arguments`, or one-shot with `text`."""
 
     window: int | None = None
 
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, one_shot: bool = False) -> None:
         if not file.is_file():
             raise UsageError(f"There is no recording at {file}. Give replay: a run's {JOURNAL}, or a packed run.")
-        content = file.read_bytes()
-        self._calls: list[ToolCall] = []
+        content, self.name = file.read_bytes(), f"replay:{file}"
+        read, kind = (self._text, "one-shot replies") if one_shot else (self._call, "tool calls")
+        self._replies: list[Replied] = []
         for number, line in enumerate(
             (read_pack(file)[JOURNAL] if content.startswith(_GZIP) else content).splitlines(), 1
         ):
             try:
-                if line.strip() and "tool" in (entry := json.loads(line)):
-                    self._calls.append(
-                        ToolCall(id=f"replay_{number}", tool=entry["tool"], arguments=entry.get("arguments", {}))
-                    )
+                if line.strip() and (reply := read(json.loads(line), number)):
+                    self._replies.append(reply)
             except (ValueError, TypeError, AttributeError) as error:
-                raise UsageError(
-                    f'Line {number} of {file} is not JSON like {{"tool": "test", "arguments": {{}}}}.'
-                ) from error
-        if not self._calls:
-            raise UsageError(f"{file} has no tool calls to replay. Give a run's {JOURNAL}, or a packed run.")
-        self.name = f"replay:{file}"
-        self.description = f"a replay of the {len(self._calls)} tool calls in {file}, with no language model"
+                example = '{"text": "a reply"}' if one_shot else '{"tool": "test", "arguments": {}}'
+                raise UsageError(f"Line {number} of {file} is not JSON like {example}.") from error
+        if not self._replies:
+            raise UsageError(f"{file} has no {kind} to replay. Give a run's {JOURNAL}, or a packed run.")
+        self.description = f"a replay of the {len(self._replies)} {kind} in {file}, with no language model"
+
+    def _call(self, entry: Any, number: int) -> Replied | None:
+        if "tool" not in entry:
+            return None
+        call = ToolCall(id=f"replay_{number}", tool=entry["tool"], arguments=entry.get("arguments", {}))
+        return Replied(model=self.name, calls=[call])
+
+    def _text(self, entry: Any, _: int) -> Replied | None:
+        if "text" not in entry or ("event" in entry and not entry.get("order")):
+            return None
+        return Replied(model=self.name, text=entry["text"], stop=entry.get("stop", "done"))
 
     def reply(self, prompt: Prompt) -> Replied:
         position = prompt.memory.steps_by_model.get(self.name, 0)
-        if position >= len(self._calls):
+        if position >= len(self._replies):
             raise Finished("The recording has ended.")
-        return Replied(model=self.name, calls=[self._calls[position]])
+        return Replied(**self._replies[position].model_dump(exclude={"time"}))

@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import httpx2
 
@@ -31,6 +31,26 @@ def failure(status: int, body: object, retry_after: str, key: str) -> Exception:
     if status in (400, 413, 422):
         return Unreadable(text)
     return AvoError(f"The model's service refused the request ({text}). {fixes.get(status, '')}".strip())
+
+
+@contextmanager
+def translating(sdk: Any, key: str) -> Iterator[None]:
+    """The errors of `anthropic` or `openai`, which name them alike, as ours."""
+    try:
+        yield
+    except sdk.APIStatusError as error:
+        raise failure(error.status_code, error.body, error.response.headers.get("retry-after", ""), key) from error
+    except sdk.APIConnectionError as error:
+        raise Unavailable(one_line(str(error.__cause__ or "") or str(error), 200)) from error
+
+
+def temperature(wanted: float | None, allowed: bool) -> tuple[dict[str, float], str]:
+    """What to add to a request, and what to add to the model's description."""
+    if wanted is None:
+        return {}, ""
+    if allowed:
+        return {"temperature": wanted}, f", temperature {wanted:g}"
+    return {}, f"; it takes no temperature, so {wanted:g} is not sent"
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from avo import files
@@ -11,7 +12,8 @@ from avo.files import Files
 from avo.judge.client import Judge
 from avo.judge.protocol import Action, Compare, Compile, Measure, Result, Standing, Test, Verdict
 from avo.lineage import Lineage
-from avo.memory.events import Attempted, Committed, Event, Stood
+from avo.memory.events import Attempted, Committed, Event, Sample, Stood
+from avo.memory.signals import Signals
 from avo.memory.state import Memory
 from avo.memory.store import Store
 from avo.run import control, wording
@@ -34,6 +36,10 @@ class Judged:
 
 
 class Run:
+    """Where several work on one run, others may record and commit during any `ask` and any `aside`."""
+
+    agent: int | None = None
+
     def __init__(self, place: Place, judge: Judge) -> None:
         self.place, self.judge = place, judge
         self.store, self.lineage = Store(place.memory), Lineage(place.workspace)
@@ -48,6 +54,22 @@ class Run:
     @property
     def memory(self) -> Memory:
         return self.store.memory
+
+    @property
+    def signals(self) -> Signals:
+        return self.memory.signals
+
+    @property
+    def conversation(self) -> int | None:
+        return self.memory.conversation
+
+    def news(self) -> str:
+        """What other agents have done since this was last asked."""
+        return ""
+
+    def aside(self) -> AbstractContextManager[None]:
+        """Around a wait."""
+        return nullcontext()
 
     @property
     def hours(self) -> float:
@@ -110,25 +132,29 @@ class Run:
     def lost(self, name: str) -> AvoError:
         return AvoError(f"git no longer has {name}. Restore {self.place.workspace}/.git from a copy.")
 
-    def benchmark(self, hypothesis: str, candidate: Files) -> Judged:
+    def benchmark(self, hypothesis: str, candidate: Files, sample: Sample | None = None) -> Judged:
         """A verdict against the champion. The same two programs get the same answer: asking again is no lottery."""
-        champion = self.files_of("champion")
-        if candidate == champion:
-            raise Refused(f"The working files are those of the champion, {self.memory.champion}. Change them first.")
-        built, opponent = (self.ask(Compile(candidate=side)) for side in (candidate, champion))
-        paired = files.digest({} if built.ok else candidate, built.fingerprint, opponent.fingerprint)
-        alone = built.fingerprint or paired  # a failure holds against any opponent
-        for key in (alone, paired):
-            earlier = self._recall(key)
-            if earlier and earlier.verdict and (earlier.verdict.settled or self.redoing):
-                return Judged(earlier, earlier.verdict, True, alone)
-        if built.ok:
-            verdict = self.ask(Compare(candidate=candidate, opponent=champion))
-        else:
-            verdict = Verdict(outcome="broken", reason=built.report, built=False)
-        return Judged(
-            self._keep(candidate, hypothesis, verdict, alone if verdict.failed else paired), verdict, False, alone
-        )
+        while True:
+            against, champion = self.memory.champion, self.files_of("champion")
+            if candidate == champion:
+                raise Refused(f"The working files are those of the champion, {against}. Change them first.")
+            built, opponent = (self.ask(Compile(candidate=side)) for side in (candidate, champion))
+            paired = files.digest({} if built.ok else candidate, built.fingerprint, opponent.fingerprint)
+            alone = built.fingerprint or paired  # a failure holds against any opponent
+            for key in (alone, paired):
+                earlier = self._recall(key)
+                if earlier and earlier.verdict and (earlier.verdict.settled or self.redoing):
+                    return Judged(earlier, earlier.verdict, True, alone)
+            if built.ok:
+                verdict = self.compare(candidate, champion)
+            else:
+                verdict = Verdict(outcome="broken", reason=built.report, built=False)
+            if verdict.outcome != "faster" or against == self.memory.champion:  # else it beat a former champion
+                key = alone if verdict.failed else paired
+                return Judged(self._keep(candidate, hypothesis, verdict, key, against, sample), verdict, False, alone)
+
+    def compare(self, candidate: Files, champion: Files) -> Verdict:
+        return self.ask(Compare(candidate=candidate, opponent=champion))
 
     def _recall(self, key: str) -> Attempted | None:
         try:
@@ -137,14 +163,15 @@ class Run:
             return None
         return event if isinstance(event, Attempted) and event.key == key else None
 
-    def commit(self, idea: str) -> Committed:
-        candidate = self.working_files()
+    def commit(self, idea: str, candidate: Files | None = None, ties: bool = True) -> Committed:
+        """The working files, if no others are given. With `ties`, a `same` one becomes a stepping stone."""
+        candidate = self.working_files() if candidate is None else candidate
         newest = self.memory.versions[-1]
         if candidate == self.files_of(newest.name):
             raise Refused(f"Nothing to commit: the working files are {newest.name}.")
         judged = self.benchmark(idea, candidate)
         verdict, against = judged.verdict, self.memory.champion
-        if verdict.outcome not in ("faster", "same"):
+        if verdict.outcome != "faster" and not (ties and verdict.outcome == "same"):
             raise Refused(
                 f"Not committed. {wording.verdict(verdict, judged.attempt.name, against)}\n"
                 f"It is kept as {judged.attempt.name}, and the working files are unchanged."
@@ -158,6 +185,8 @@ class Run:
         if failure:
             self._keep(candidate, idea, failure, judged.failure_key)  # or a race could be committed by asking again
             raise Refused(f"Not committed: it failed when it was run again. {wording.headline(failure, against)}")
+        if self.memory.versions[-1].name != newest.name:  # another was first, so the verdict may be out of date
+            return self.commit(idea, candidate, ties)
         message = wording.commit_message(name, idea, verdict, against, standing)
         version = Committed(
             name=name,
@@ -202,21 +231,33 @@ class Run:
         rivals = {} if name == "v0" else {"v0": self.files_of("v0")}
         return Measure(name=name, candidate=candidate, rivals=rivals, replicates=replicates, held_out=held_out)
 
-    def _keep(self, candidate: Files, hypothesis: str, verdict: Verdict | None, key: str = "") -> Attempted:
-        name, against = f"a{self.memory.attempt_count + 1}", self.memory.champion
+    def _keep(
+        self,
+        candidate: Files,
+        hypothesis: str,
+        verdict: Verdict | None,
+        key: str = "",
+        against: str = "",
+        sample: Sample | None = None,
+    ) -> Attempted:
+        name, against = f"a{self.memory.attempt_count + 1}", against or self.memory.champion
         result = wording.verdict(verdict, name, against) if verdict else "Not judged."
         whole = f"{printable(hypothesis)}\n\n" if len(hypothesis) > 80 else ""
         message = f"{name}: {one_line(hypothesis, 80)}\n\n{whole}{result}\n"
         commit = self.lineage.store(candidate, message, self.commit_of(against))
         attempt = Attempted(name=name, commit=commit, hypothesis=hypothesis, against=against, verdict=verdict, key=key)
-        if previous := next((entry for entry in reversed(self.memory.attempts) if entry.outcome), None):
-            sides = self.lineage.files(previous.commit), self.files_of(against)
-            attempt.continues = _distance(candidate, sides[0]) < _distance(candidate, sides[1])
+        attempt.sample = sample
+        if previous := self._previous_attempt():
+            sides = self.lineage.files(previous), self.files_of(against)
+            attempt.continues = distance(candidate, sides[0]) < distance(candidate, sides[1])
         if key:  # it points to where the attempt is about to be written, so the two take effect at once
             files.replace_atomically(self._verdicts / key, str(self.memory.offset).encode())
         self.record(attempt)
         self.lineage.point({f"refs/attempts/{name}": commit})
         return attempt
+
+    def _previous_attempt(self) -> str | None:
+        return next((entry.commit for entry in reversed(self.memory.attempts) if entry.outcome), None)
 
     def _branches(self) -> dict[str, str]:
         return {"refs/heads/main": self.memory.versions[-1].commit, "refs/heads/champion": self.commit_of("champion")}
@@ -230,7 +271,7 @@ class Run:
             self.lineage.point(stale)
 
 
-def _distance(one: Files, other: Files) -> int:
+def distance(one: Files, other: Files) -> int:
     """Lines that only one of the two has."""
     mine, theirs = ({line for content in side.values() for line in content.splitlines()} for side in (one, other))
     return len(mine ^ theirs)

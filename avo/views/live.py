@@ -13,7 +13,7 @@ from avo.memory import events
 from avo.memory.state import Memory
 from avo.run import wording
 from avo.run.run import Run
-from avo.text import one_line, printable
+from avo.text import one_line, printable, shorten
 
 PROJECT_AFTER_HOURS = 10 / 60
 _LOG_PROGRESS_SECONDS = 10
@@ -85,10 +85,14 @@ class Reporter:
         self._run, self._screen = run, screen
 
     def __call__(self, event: events.Event) -> None:
-        say = self._screen.say
+        def say(text: str, style: str) -> None:
+            self._screen.say(f"{event.agent:>3}:{text[4:]}" if event.agent else text, style)
+
         match event:
             case events.Replied():
                 self._step(event)
+            case events.Discarded():
+                say(f"     step {event.order.step} is not judged: {event.cause}. {shorten(event.detail, 600)}", "dim")
             case events.Called():
                 if event.failed or event.tool in ("test", "compile", "checkout"):
                     say(f"     {one_line(event.result, 160)}", "red" if event.failed else "dim")
@@ -96,6 +100,9 @@ class Reporter:
             case events.Attempted() if event.verdict:
                 line = f"     {event.name} {one_line(wording.headline(event.verdict, event.against), 160)}"
                 say(line, _COLOURS.get(event.verdict.outcome, "red"))
+                if event.sample:
+                    origin = f"step {event.sample.order.step}, from {event.sample.order.parent}"
+                    say(f"       {origin}: {one_line(event.hypothesis, 160)}", "italic")
             case events.Committed():
                 kind = "the new champion" if event.champion else "a stepping stone"
                 say(f"     {event.name} is {kind}: {one_line(event.idea.partition(chr(10))[0], 100)}", "bold green")
@@ -113,11 +120,12 @@ class Reporter:
         gain = f" {wording.figure(memory.headline, 2)}" if memory.headline else ""
         clock = f"{duration(self._run.hours)} used" if left is None else f"{duration(left)} left"
         facts = [f"step {memory.steps}", f"champion {memory.champion}{gain}", spend(memory), projection(memory), clock]
+        facts[1:1] = [f"agent {reply.agent}"] if reply.agent else []
         self._screen.say(" · ".join(filter(None, facts)), "bold")
         if reply.stop != "done":
             cause = {"cut": "the reply was cut short", "refused": "the model refused", "full": "the window is full"}
             self._screen.say(f"     {cause[reply.stop]}", "yellow")
-        if reply.text.strip():
+        if reply.text.strip() and not reply.order:
             self._screen.say(f"     {one_line(reply.text, 240)}", "italic")
         for call in reply.calls:
             self._screen.say(f"   → {call.tool} {one_line(str(next(iter(call.arguments.values()), '')), 120)}".rstrip())

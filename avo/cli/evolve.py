@@ -1,0 +1,114 @@
+"""`avo evolve` and `avo compare`: the other searches, and which of them paid."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from avo.cli import agent
+from avo.cli.agent import Flags, with_flags
+from avo.cli.options import Json
+from avo.errors import UsageError
+from avo.text import printable
+
+if TYPE_CHECKING:
+    from avo.memory.events import Search
+
+Method = Literal["best-of-n", "free", "insight", "full", "islands", "agents"]
+_ONE_SHOT = ("best-of-n", "free", "insight", "full", "islands")
+_ONLY_FOR = {
+    "parallel": ("--parallel", _ONE_SHOT),
+    "edits": ("--edits", _ONE_SHOT),
+    "population": ("--population", ("full",)),
+    "islands": ("--islands", ("islands", "agents")),
+    "seats": ("--island-model", ("islands", "agents")),
+}
+
+
+@with_flags
+def evolve(
+    flags: Flags,
+    method: Annotated[Method | None, typer.Option(help="How the next candidate is made.")] = None,
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="OpenEvolve's config.yaml, for islands.")] = None,
+    parallel: Annotated[
+        int | None, typer.Option(min=1, max=64, help="Candidates in flight (default: 3 more than the devices).")
+    ] = None,
+    edits: Annotated[
+        Literal["diff", "rewrite"] | None, typer.Option(help="What to ask for (default: diffs from 4 kB of code on).")
+    ] = None,
+    population: Annotated[int | None, typer.Option(min=2, help="The elites that `full` keeps (default 5).")] = None,
+    islands: Annotated[int | None, typer.Option(min=1, max=64, help="How many islands or agents (default 3).")] = None,
+    island_model: Annotated[
+        list[str] | None, typer.Option(metavar="MODEL", help="Each island gets one of these. Repeatable.")
+    ] = None,
+) -> None:
+    """Search with one-shot operators, or with several agents. It resumes as `avo run` does."""
+    from avo import models
+    from avo.evolve import methods
+    from avo.memory.events import Seat
+
+    if island_model and flags.model:
+        raise UsageError("--model and --island-model both name the models. Leave one out.")
+    place, source, last = agent.locate(flags)
+    seats = [Seat(model=models.canonical(name)) for name in island_model or ()]
+    given = {"parallel": parallel, "edits": edits, "population": population, "islands": islands, "seats": seats}
+    chosen = method or ("islands" if config else last and last.search and last.search.method)
+    if not chosen:
+        raise UsageError(f"Give --method: {', '.join(_ONE_SHOT)} or agents. best-of-n is the baseline.")
+    for name, (flag, takers) in _ONLY_FOR.items():
+        if given[name] and chosen not in takers:
+            raise UsageError(f"{flag} has no effect on --method {chosen}. It is for {', '.join(takers)}.")
+    settings: dict[str, Any] = dict(last.search) if last and last.search and last.method == chosen else {}
+    if config:
+        flags = _configure(config, chosen, flags, settings)
+    if flags.model or chosen not in methods.ON_ISLANDS:
+        settings.pop("seats", None)
+    search = _search(settings | {name: value for name, value in given.items() if value} | {"method": chosen}, islands)
+    if search.seats:
+        flags = dataclasses.replace(flags, model=search.seats[0].model)
+    sitting = agent.plan(flags, last).model_copy(update={"search": search})
+    agent.sit(flags, place, source, sitting, methods.connect, methods.work)
+
+
+def _configure(path: Path, method: str, flags: Flags, settings: dict[str, Any]) -> Flags:
+    """The command line comes before the file, and the file before the last sitting."""
+    from avo.evolve import config
+
+    if method != "islands":
+        raise UsageError(f"--config describes OpenEvolve's search. Use --method islands, not {method}.")
+    found = config.read(path)
+    if flags.model and "seats" in found.search:  # the file's server is that of the file's models
+        found.flags.pop("base_url")
+    overridden = {name: None for name in found.flags if getattr(flags, name) is not None}
+    settings |= found.search
+    settings["seats"] = [seat.model_copy(update=overridden) for seat in settings.get("seats", [])]
+    if found.ignored:
+        key = " The key is read from OPENAI_API_KEY." * any(name.endswith("api_key") for name in found.ignored)
+        print(printable(f"Not honoured in {path}: {', '.join(found.ignored)}.{key}"))
+    return dataclasses.replace(flags, **{name: value for name, value in found.flags.items() if name not in overridden})
+
+
+def _search(settings: dict[str, Any], islands: int | None) -> "Search":
+    from avo.memory.events import Search
+
+    search = Search(**settings)
+    if len(search.seats) > (islands or 64):
+        raise UsageError(f"{len(search.seats)} models need as many islands. Raise --islands, or name fewer.")
+    return search.model_copy(update={"islands": max(search.islands, len(search.seats))})
+
+
+def compare(
+    names: Annotated[list[str], typer.Argument(metavar="RUN...", help="The runs' names.")], as_json: Json = False
+) -> None:
+    """Show what each run gained for its dollars and its evaluations, and how many of its candidates were valid."""
+    from avo.run.home import Place
+    from avo.views import compare as view
+
+    accounts = [view.Account.of(Place.existing(name)) for name in names]
+    if as_json:
+        for account in accounts:
+            print(json.dumps(account.as_json()))
+    else:
+        print(printable(view.side_by_side(accounts)))

@@ -1,0 +1,246 @@
+"""From a model's reply to a candidate. Weak models are untidy, so whatever has one plain meaning is taken."""
+
+import ast
+import difflib
+import re
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from avo import files
+from avo.files import Files
+from avo.memory.events import Waste
+from avo.text import one_line, shorten
+
+START, END = "EVOLVE-BLOCK-START", "EVOLVE-BLOCK-END"
+LANGUAGES = {"python": ".py", "py": ".py", "python3": ".py", "cpp": ".cpp", "c++": ".cpp", "cuda": ".cu", "rust": ".rs"}
+
+_FENCE = re.compile(r"\n([ \t]*)(`{3,})([^`\n]*)(?=\n)")
+_SEARCH = re.compile(r"\n[ \t]*<{4,} ?SEARCH[ \t]*\n")
+_CHANGE = re.compile(r"(.*?)^[ \t]*={4,9}[ \t]*\n(.*?)^[ \t]*>{4,} ?REPLACE", re.M | re.S)
+_PATH = re.compile(r"(?<![\w./-])[\w./-]{1,200}\.[A-Za-z]\w{0,5}\b(?!\()")
+_SOURCES = (".py", ".c", ".cc", ".cpp", ".cxx", ".h", ".hpp", ".cu", ".cuh", ".toml", ".json", ".rs", ".txt")
+_DEFINED = re.compile(r"^(?:def |class |(?=\w+ *=))(\w+)", re.M)
+_MARKED = re.compile(rf"({START}[^\n]*\n)(.*?)(^[^\n]*{END})", re.M | re.S)
+
+
+class Unusable(Exception):
+    def __init__(self, cause: Waste, detail: str = "") -> None:
+        super().__init__(detail)
+        self.cause = cause
+
+
+@dataclass(frozen=True)
+class _Block:
+    lead: str
+    """The last line of prose before it."""
+    info: str
+    code: str
+    closed: bool
+
+
+def texts(candidate: Files) -> dict[str, str]:
+    """Its text files, as a model sees them."""
+    readable = ((name, content) for name, content in candidate.items() if b"\0" not in content)
+    return {name: content.decode("utf-8-sig", "replace").replace("\r\n", "\n") for name, content in readable}
+
+
+def _answer(reply: str) -> str:
+    """Without the thinking that some servers leave in."""
+    return "\n" + reply.rpartition("</think>")[2].partition("<think>")[0].replace("\r\n", "\n") + "\n"
+
+
+def idea(reply: str) -> str:
+    """The first paragraph of prose that does more than announce the code."""
+    prose = "\n\n".join(_answer(reply).split("```")[::2])
+    prose = re.sub(r"(\n\S*)?\n<{4,} ?SEARCH.*?(>{4,} ?REPLACE|\Z)", "\n\n", prose, flags=re.S)
+    paragraphs = [one_line(part, 400).strip("#* ") for part in prose.split("\n\n")]
+    paragraphs = [part for part in paragraphs if " " in part]
+    return next((part for part in paragraphs if not part.endswith(":")), "".join(paragraphs[:1]) or "No idea was given")
+
+
+def apply(reply: str, parent: Files, entry: str, cut: bool = False) -> Files:
+    """Diffs or whole files, whichever came. Raises Unusable."""
+    reply, before = _answer(reply), texts(parent)
+    blocks = list(_blocks(reply))
+    patches = [block for block in blocks if re.search(r"\n@@.*\n[ +-]", f"\n{block.code}")]
+    if cut and not all(block.closed for block in patches):
+        raise Unusable("cut short", "The reply ended within a diff. --max-output allows a longer one.")
+    changes = [*_searches(reply, before, cut)] or [hunk for patch in patches for hunk in _hunks(patch.code, before)]
+    if changes:
+        after = dict(before)
+        for name, old, new in changes:
+            _change(after, name, old, new, entry)
+        for name, code in before.items():
+            if _MARKED.search(code) and _MARKED.sub(r"\1\3", code) != _MARKED.sub(r"\1\3", after[name]):
+                raise Unusable("bad edit", f"It changes {name} outside {START} and {END}.")
+    else:
+        after = _rewrites(blocks or _bare(reply, cut), before, entry, cut)
+    candidate = parent | {name: code.encode() for name, code in after.items() if code != before.get(name)}
+    for name in candidate.keys() - parent.keys():
+        clashes = any(other.startswith(f"{name}/") or name.startswith(f"{other}/") for other in candidate)
+        if clashes or not files.is_judged(name):
+            raise Unusable("bad edit", f"A candidate cannot have a file named {name}.")
+    if len(candidate) > files.MAX_FILES or sum(map(len, candidate.values())) > files.MAX_BYTES:
+        raise Unusable(
+            "bad edit", f"A candidate holds at most {files.MAX_FILES} files and {files.MAX_BYTES >> 20} MiB."
+        )
+    return candidate
+
+
+def _blocks(reply: str) -> Iterator[_Block]:
+    position = 0
+    while fence := _FENCE.search(reply, position):
+        lead = reply[position : fence.start()].strip().rpartition("\n")[2]
+        end = re.compile(rf"\n[ \t]*{fence[2]}`*[ \t]*(?=\n)").search(reply, fence.end())
+        code = reply[fence.end() : end.start() if end else None].replace(f"\n{fence[1]}", "\n").strip("\n")
+        if code:
+            yield _Block(lead, fence[3].strip(), code + "\n", bool(end))
+        position = end.end() if end else len(reply)
+
+
+def _bare(reply: str, cut: bool) -> list[_Block]:
+    """A reply that is Python from end to end."""
+    try:
+        ast.parse(reply)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return []
+    return [_Block("", "python", reply.strip("\n") + "\n", not cut)] if _DEFINED.search(reply) else []
+
+
+def _named(line: str, known: dict[str, str]) -> str | None:
+    """The one file that a line names. A new one has to be about all that the line says."""
+    paths = {path.removeprefix("./") for path in _PATH.findall(line[-300:])}
+    if old := {name for name in known if name in paths or PurePosixPath(name).name in paths}:
+        return (min(old & paths, default=None) or min(old)) if len(paths) == 1 else None
+    new = [path for path in paths if path.endswith(_SOURCES)]
+    return new[0] if len(new) == 1 and len(line.split()) <= 6 else None
+
+
+def _searches(reply: str, known: dict[str, str], cut: bool) -> Iterator[tuple[str | None, str, str]]:
+    lead, *parts = _SEARCH.split(reply)
+    for part in parts:
+        if not (change := _CHANGE.match(part)):
+            raise Unusable("cut short" if cut else "bad edit", "A SEARCH has no ======= and >>>>>>> REPLACE.")
+        names = (_named(line, known) for line in lead.strip().split("\n")[:-3:-1])
+        yield next(filter(None, names), None), change[1], change[2]
+        lead = part[change.end() :]
+
+
+def _hunks(patch: str, known: dict[str, str]) -> Iterator[tuple[str | None, str, str]]:
+    """A unified diff, without trusting its line numbers."""
+    name = None
+    for part in re.split(r"^(?=@@|--- .*\n\+\+\+ |diff --git )", patch, flags=re.M):
+        head, *lines = part.rstrip("\n").split("\n")
+        if head.startswith("--- "):
+            name = _named(lines[0][4:].removeprefix("b/"), known)
+        elif head.startswith("@@"):
+            old, new = ("".join(f"{line[1:]}\n" for line in lines if line[:1] in f" {sign}") for sign in "-+")
+            yield name, old, new
+
+
+def _change(sources: dict[str, str], name: str | None, old: str, new: str, entry: str) -> None:
+    if not old.strip():
+        if not name or name in sources:
+            raise Unusable("bad edit", "A SEARCH is empty, and names no new file.")
+        sources[name] = new
+        return
+    names = [name] if name in sources else list(sources)
+    for tidy in (str.rstrip, str.strip):
+        wanted = [tidy(line) for line in old.strip("\n").split("\n")]
+        found = [(file, start) for file in names for start in _places(wanted, [*map(tidy, sources[file].split("\n"))])]
+        if len(found) == 1:
+            (file, start), lines = found[0], sources[found[0][0]].split("\n")
+            was, now = (re.match(r"\s*", line).group() for line in (old.strip("\n"), lines[start]))  # type: ignore[union-attr]
+            lines[start : start + len(wanted)] = [
+                now + line.removeprefix(was) if was != now and line.strip() else line for line in new.splitlines()
+            ]
+            sources[file] = "\n".join(lines)
+            return
+        if found:
+            break
+    count = len(found) or sum(sources[file].count(old.strip()) for file in names)
+    if count > 1:
+        raise Unusable("bad edit", f"This SEARCH matches {count} places:\n{shorten(old, 300)}")
+    for file in names:  # part of a line
+        sources[file] = sources[file].replace(old.strip(), new.strip())
+    if not count:
+        file = name if name in sources else entry
+        nearest = _nearest(sources.get(file, ""), old, file)
+        raise Unusable("bad edit", f"This SEARCH matches nothing:\n{shorten(old.rstrip(), 300)}{nearest}")
+
+
+def _places(wanted: list[str], lines: list[str]) -> list[int]:
+    return [at for at, line in enumerate(lines) if line == wanted[0] and lines[at : at + len(wanted)] == wanted]
+
+
+def _nearest(code: str, old: str, name: str) -> str:
+    lines, wanted = [line[:200] for line in code.split("\n")[:5000]], old.strip("\n").split("\n")
+    for close in difflib.get_close_matches(wanted[0][:200], lines, n=1, cutoff=0.3):
+        start = lines.index(close)
+        return f"\nThe nearest is at line {start + 1} of {name}:\n" + "\n".join(lines[start : start + len(wanted[:8])])
+    return ""
+
+
+def _rewrites(blocks: list[_Block], before: dict[str, str], entry: str, cut: bool) -> dict[str, str]:
+    offered: dict[str, list[str]] = {}
+    for block in blocks:
+        if name := _target(block, before, entry):
+            if block.closed or not cut:
+                offered.setdefault(name, []).append(block.code)
+            elif name not in offered:
+                offered.clear()  # what came before it is half of a change
+    if not offered:
+        raise Unusable("cut short", "--max-output allows a longer reply.") if cut else Unusable("no code")
+    after = {}
+    for name, codes in offered.items():
+        # Models quote the original, give fragments and add examples: take the last whole one that is new.
+        old = before.get(name, "")
+        if len(codes) > 1:
+            codes.sort(key=lambda code: (_likeness(code, old), code.strip() != old.strip()))
+        after[name] = _within_marks(old, codes[-1], name)
+    return after
+
+
+def _likeness(code: str, old: str) -> float:
+    if names := set(re.findall(r"^(?:def|class) (\w+)", old, re.M)):
+        return len(names & set(_DEFINED.findall(code)))
+    return min(len(code) / max(len(old), 1), 0.5)
+
+
+def _target(block: _Block, known: dict[str, str], entry: str) -> str | None:
+    first = block.code.partition("\n")[0]
+    comment = first if first.startswith(("# ", "//", "/*")) and len(first.split()) <= 4 else ""
+    language = re.split(r"[\s:]", block.info.lower())[0]
+    suffix = LANGUAGES.get(language, f".{language}")
+    name = _named(block.info, known) or _named(comment, known) or _named(block.lead, known)
+    if name and not (suffix in (".py", ".sh", ".bash") and not name.endswith(suffix)):
+        renamed = name not in known and name.endswith(".py") and _DEFINED.search(known.get(entry, ""))
+        return (
+            entry if renamed and _likeness(block.code, known[entry]) >= max(_likeness(*[known[entry]] * 2), 1) else name
+        )
+    if not language or entry.endswith(suffix):
+        return entry
+    alike = [name for name in known if name.endswith(suffix)]
+    if not alike and suffix in (".c", ".cpp", ".cu"):
+        alike = [name for name in known if name.endswith((".c", ".cc", ".cpp", ".cu"))]
+    return alike[0] if len(alike) == 1 else "build.toml" if suffix == ".toml" else None
+
+
+def _within_marks(old: str, new: str, name: str) -> str:
+    """Of a rewrite, only what lies between the marks is taken."""
+    marked, insides = list(_MARKED.finditer(old)), [match[2] for match in _MARKED.finditer(new)]
+    if not marked:
+        return new
+    if len(marked) == 1 and not insides:  # the block alone, or the file without its marks
+        lines = [line for line in new.split("\n") if line.strip() and START not in line and END not in line]
+        for line in old[: marked[0].start()].split("\n"):
+            lines = lines[lines[:1] == [line] :]
+        for line in reversed(old[marked[0].end() :].split("\n")):
+            lines = lines[: len(lines) - (lines[-1:] == [line])]
+        indent = re.match(r"[ \t]*", marked[0][2].lstrip("\n")).group()  # type: ignore[union-attr]
+        insides = [textwrap.indent(textwrap.dedent("\n".join(lines)), indent) + "\n"]
+    if len(insides) != len(marked):
+        raise Unusable("bad edit", f"{name} has {len(marked)} marked blocks, and the reply has {len(insides)}.")
+    return _MARKED.sub(lambda match: match[1] + insides.pop(0) + match[3], old)

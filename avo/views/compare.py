@@ -1,0 +1,147 @@
+"""Runs side by side: what each gained, for how many dollars and evaluations."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from avo.judge.protocol import Ratio
+from avo.memory.events import Attempted, Carried, Committed, Discarded, Replied, Reviewed, Sitting, Stood, Waited
+from avo.memory.state import Memory
+from avo.memory.store import Store
+from avo.run import wording
+from avo.run.home import Place
+from avo.text import table
+from avo.views.live import duration
+
+
+@dataclass
+class Point:
+    """A champion, and what had been spent when it came."""
+
+    version: str
+    cost: float
+    evaluations: int
+    over_seed: Ratio | None
+
+
+@dataclass
+class Account:
+    memory: Memory
+    methods: list[str] = field(default_factory=list)
+    evaluations: int = 0
+    valid: int = 0
+    discarded: Counter[str] = field(default_factory=Counter)
+    curve: list[Point] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, place: Place) -> Self:
+        store = Store(place.memory)
+        self, cost = cls(store.memory), 0.0
+        for event in store.events(Sitting, Replied, Reviewed, Waited, Carried, Attempted, Discarded, Committed, Stood):
+            match event:
+                case Sitting() if event.method not in self.methods:
+                    self.methods.append(event.method)
+                case Replied() | Reviewed() | Waited() | Carried():
+                    cost += event.cost or 0
+                case Attempted() if event.verdict:
+                    self.evaluations += 1
+                    self.valid += not event.verdict.failed
+                case Discarded():
+                    self.discarded[event.cause] += 1
+                case Committed(champion=True):
+                    seed = Ratio(difference=0) if store.memory.task.metric else Ratio(speedup=1)
+                    over = event.standing.over.get("v0") if event.standing else None
+                    self.curve.append(Point(event.name, cost, self.evaluations, seed if event.name == "v0" else over))
+                case Stood() if self.curve and event.version == self.curve[-1].version != "v0":
+                    self.curve[-1].over_seed = event.standing.over.get("v0")
+        return self
+
+    @property
+    def candidates(self) -> int:
+        """Every try, also those that gave nothing to judge."""
+        return self.evaluations + self.discarded.total()
+
+    @property
+    def verified(self) -> bool:
+        return self.memory.verified or self.memory.champion == "v0"
+
+    def as_json(self) -> dict[str, Any]:
+        memory = self.memory
+        return {
+            **memory.model_dump(include={"run", "champion", "steps", "cost", "unpriced_steps", "hours"}),
+            **(memory.headline or Ratio()).model_dump(),
+            "task": memory.task.name,
+            "methods": self.methods,
+            "models": list(memory.steps_by_model),
+            "verified": self.verified,
+            "tokens": memory.usage.total,
+            "evaluations": self.evaluations,
+            "candidates": self.candidates,
+            "valid": self.valid,
+            "valid_share": self.valid / self.candidates if self.candidates else None,
+            "discarded": self.discarded,
+            "curve": [
+                {"version": point.version, "cost": point.cost, "evaluations": point.evaluations}
+                | (point.over_seed or Ratio()).model_dump()
+                for point in self.curve
+            ],
+        }
+
+    def row(self) -> list[str]:
+        memory = self.memory
+        return [
+            memory.run,
+            ", then ".join(self.methods) or "by hand",
+            (wording.ratio(memory.headline) if memory.headline else "not measured") + " *" * (not self.verified),
+            "unknown" if memory.unpriced_steps else f"${memory.cost:,.2f}",
+            f"{memory.usage.total:,}",
+            str(memory.steps),
+            str(self.evaluations),
+            f"{self.valid / self.candidates:.0%} of {self.candidates}" if self.candidates else "",
+            duration(memory.hours),
+        ]
+
+
+def side_by_side(accounts: list[Account]) -> str:
+    head = ["run", "method", "against v0", "dollars", "tokens", "steps", "evaluations", "valid", "time"]
+    priced = [account for account in accounts if not account.memory.unpriced_steps]
+    parts = [
+        table([head, *(account.row() for account in accounts)]),
+        _progress(accounts, "after evaluations", "{:,.0f}", lambda a: a.evaluations, lambda point: point.evaluations),
+        _progress(priced, "after dollars", "${:,.2f}", lambda a: a.memory.cost, lambda point: point.cost),
+        "\n".join(_remarks(accounts)),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def _progress(
+    accounts: list[Account], title: str, form: str, total: Callable[[Account], float], spent: Callable[[Point], float]
+) -> str:
+    """The champion at equal spends, up to where each run ended."""
+    ends = {total(account) for account in accounts} - {0}
+    if not ends:
+        return ""
+    early = [type(min(ends))(min(ends) / share) for share in (4, 2)]
+    marks = {form.format(mark): mark for mark in sorted({*early, *ends} - {0})}
+    rows = [[title, *marks]]
+    for account in accounts:
+        cells = []
+        for label, mark in marks.items():
+            best = next((point.over_seed for point in reversed(account.curve) if spent(point) <= mark), None)
+            reached = mark <= total(account) or label == form.format(total(account))
+            cells.append(wording.figure(best, 2) if best and reached else "")
+        rows.append([account.memory.run, *cells])
+    return table(rows)
+
+
+def _remarks(accounts: list[Account]) -> list[str]:
+    remarks = [f"* Not verified yet: `avo verify {a.memory.run}`." for a in accounts if not a.verified]
+    for account in (account for account in accounts if account.discarded):
+        counts = ", ".join(f"{count} {cause}" for cause, count in account.discarded.most_common())
+        remarks.append(f"Replies of {account.memory.run} that cost no verdict: {counts}.")
+    if len({account.memory.task.digest for account in accounts}) > 1:
+        remarks.append("These runs are on different tasks, so their figures do not compare.")
+    if len({account.memory.standing.machine.device for account in accounts if account.memory.standing}) > 1:
+        remarks.append("These runs were measured on different devices.")
+    return remarks
