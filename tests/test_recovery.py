@@ -175,7 +175,7 @@ def test_a_wedged_machine_gives_no_verdict_and_calls_no_model(wedged):
 
 def test_a_judge_that_dies_is_started_again(run):
     use(run, "compile")
-    run.judge._process.send_signal(signal.SIGKILL)
+    run.judge._link._process.send_signal(signal.SIGKILL)
     assert "Right on" in use(run, "test")
 
 

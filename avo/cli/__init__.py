@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import typer
 
-from avo.cli import agent, evolve, judging, kb, runs, working
+from avo.cli import agent, compiling, evolve, judging, kb, runs, working
 from avo.cli.menu import Menu
 from avo.errors import AvoError
 from avo.text import printable
@@ -40,6 +40,7 @@ _COMMANDS: dict[str, list[Callable[..., object]]] = {
         working.explain,
     ],
     "Work by hand, or with your own agent": [
+        compiling.compile,
         judging.judge,
         working.start,
         working.call,
@@ -57,6 +58,7 @@ _COMMANDS: dict[str, list[Callable[..., object]]] = {
 for _heading, _commands in _COMMANDS.items():
     for _command in _commands:
         app.command(rich_help_panel=_heading)(_command)
+app.command(hidden=True)(working.judge_host)
 app.add_typer(kb.app, name="kb", rich_help_panel="Set up")
 
 

@@ -80,6 +80,14 @@ def mcp(
     serve(Place.existing(name) if name else None, patience, allow_read or (), Route(via, ray))
 
 
+def judge_host(silence: float) -> None:
+    """The far end of --judge-via and --ray. It uses this machine's own knowledge base."""
+    from avo import knowledge
+    from avo.judge.transports.host import serve
+
+    serve(silence, knowledge.folders(), knowledge.include_folders())
+
+
 def key_and_value(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not equals:

@@ -1,22 +1,29 @@
-"""The caller's end of the judge's process."""
+"""The caller's end of the judge, wherever that runs."""
 
-import os
-import subprocess
-import sys
+import copy
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import Protocol, Self
 
 from avo.errors import AvoError
 from avo.judge.faults import NoDevice
-from avo.judge.protocol import Action, Reply, Request, Result
+from avo.judge.protocol import Action, Describe, Reply, Request, Result
 from avo.judge.transports import HERE, Route
+from avo.judge.transports.cluster import OnRay
+from avo.judge.transports.far import Far
+from avo.judge.transports.local import Local
 
 Progress = Callable[[str], None]
 
-# The judge's own BLAS threads would spin beside the calls that it times.
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+class Link(Protocol):
+    def exchange(self, request: Request, progress: Progress) -> Reply:
+        """Starts the judge if it is not running."""
+
+    def others(self, gpu: bool) -> Sequence["Link"]:
+        """One for each further device. Only after an exchange."""
+
+    def close(self) -> None: ...
 
 
 class Judge:
@@ -31,14 +38,15 @@ class Judge:
     ) -> None:
         self.task, self.progress, self.route = task, progress, route
         self._paths = {"allow_read": list(allow_read), "hide": list(hide), "include": list(include)}
-        self._process: subprocess.Popen[bytes] | None = None
+        self._link: Link = OnRay(route) if route.ray else Far(route) if route.via else Local()
+        self._others: list[Judge] | None = None
 
     def ask(self, action: Action[Result]) -> Result:
         request = Request.model_validate({"task": self.task, **self._paths, "do": action})
         try:
-            reply = self._exchange(request)
+            reply = self._link.exchange(request, self.progress)
         except BaseException:
-            self.close()  # a reply may still be on its way, and would answer the next request
+            self.restart()  # a reply may still be on its way, and would answer the next request
             raise
         if reply.error is not None:
             raise (NoDevice if reply.no_device else AvoError)(reply.error)
@@ -46,48 +54,26 @@ class Judge:
 
     def fleet(self) -> list["Judge"]:
         """A judge for each device that the route reaches: this one first, each for one thread, all closed with it."""
-        return [self]
+        if self._others is None:
+            gpu = self.ask(Describe()).task.device == "cuda"
+            self._others = [self._on(link) for link in self._link.others(gpu)]
+        return [self, *self._others]
 
-    def _exchange(self, request: Request) -> Reply:
-        if self.route.far:
-            raise AvoError(f"{self.route} is not supported yet.")
-        if self._process is None or self._process.poll() is not None:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "avo.judge"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env=os.environ | _ONE_THREAD | {"PYTHONPATH": _import_path()},
-                start_new_session=True,  # Ctrl-C is for the caller, which then ends the judge in order
-            )
-        assert self._process.stdin and self._process.stdout
-        with suppress(BrokenPipeError):
-            self._process.stdin.write(request.model_dump_json().encode() + b"\n")
-            self._process.stdin.flush()
-        for line in self._process.stdout:
-            reply = Reply.model_validate_json(line)
-            if reply.progress is None:
-                return reply
-            self.progress(reply.progress)
-        raise AvoError(f"The judge's process ended with status {self._process.wait()}. Its error output is above.")
+    def _on(self, link: Link) -> "Judge":
+        other = copy.copy(self)
+        other._link, other._others = link, []
+        return other
+
+    def restart(self) -> None:
+        """The next request goes to a new process. The rest of the fleet works on."""
+        self._link.close()
 
     def close(self) -> None:
-        process, self._process = self._process, None
-        if process:
-            with suppress(BrokenPipeError), process:
-                process.terminate()
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(3)
-                process.kill()
+        for judge in (self, *(self._others or ())):
+            judge.restart()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _import_path() -> str:
-    """The judge runs the same AVO as its caller, also from a checkout that is not installed."""
-    root = str(Path(__file__).parents[2])
-    extra = [] if Path(root).name in ("site-packages", "dist-packages") else [root]
-    return os.pathsep.join([*extra, *filter(None, [os.environ.get("PYTHONPATH")])])

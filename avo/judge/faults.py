@@ -9,6 +9,10 @@ class NoDevice(AvoError):
     """This machine cannot run the task."""
 
 
+class Lost(AvoError):
+    """The link to a far judge broke. That says nothing of the candidate."""
+
+
 class Rejected(Exception):
     """A program failed. `side` names it where several are running."""
 

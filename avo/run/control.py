@@ -5,6 +5,7 @@ from collections.abc import Callable
 from avo.errors import AvoError
 from avo.files import Files
 from avo.judge.client import Judge
+from avo.judge.faults import Lost
 from avo.judge.protocol import Action, Result, Test, Verdict
 from avo.text import one_line
 
@@ -20,10 +21,14 @@ class Unwell(AvoError):
 def ask(judge: Judge, action: Action[Result], champion: Callable[[], Files]) -> Result:
     try:
         result = judge.ask(action)
+    except Lost as error:
+        raise Unwell(str(error)) from error
     except AvoError:
         require_health(judge, champion())
         try:
             result = judge.ask(action)
+        except Lost as error:
+            raise Unwell(str(error)) from error
         except AvoError as error:
             raise Refused(str(error)) from error
     failure = result if isinstance(result, Verdict) else getattr(result, "failure", None)
@@ -34,7 +39,7 @@ def ask(judge: Judge, action: Action[Result], champion: Callable[[], Files]) -> 
 
 def require_health(judge: Judge, champion: Files, afresh: bool = True) -> None:
     if afresh:
-        judge.close()  # after a fault of the GPU, only a new process can use it
+        judge.restart()  # after a fault of the GPU, only a new process can use it
     judge.progress("running the champion as a control")
     try:
         failure = judge.ask(Test(candidate=champion)).failure

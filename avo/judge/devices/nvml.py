@@ -1,5 +1,6 @@
 """Reading a GPU through NVML, which starts no CUDA context."""
 
+import itertools
 import os
 from contextlib import suppress
 from dataclasses import dataclass
@@ -28,7 +29,8 @@ class Card:
         return f"{self.name} (sm_{self.capability}, {self.memory / 2**30:.0f} GiB, driver {self.driver})"
 
 
-def find() -> Card:
+def visible() -> list[Card]:
+    """In the order of CUDA_VISIBLE_DEVICES. As for CUDA, that list ends at its first entry that names no GPU."""
     if not find_spec("pynvml"):
         if Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists():
             raise NoDevice(f"AVO's GPU packages are not installed. Run {CUDA_EXTRA}.")
@@ -36,19 +38,39 @@ def find() -> Card:
     import pynvml
 
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # so that CUDA numbers GPUs as NVML does
-    wanted = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
+    shown, cards = os.environ.get("CUDA_VISIBLE_DEVICES"), {}
     try:
         pynvml.nvmlInit()
         handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        for index, handle in enumerate(handles):
-            uuid = pynvml.nvmlDeviceGetUUID(handle)
-            if wanted == str(index) or (wanted.startswith("GPU-") and uuid.startswith(wanted)):
-                major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
-                memory, driver = pynvml.nvmlDeviceGetMemoryInfo(handle).total, pynvml.nvmlSystemGetDriverVersion()
-                return Card(pynvml.nvmlDeviceGetName(handle), uuid, 10 * major + minor, memory, driver, handle)
+        uuids = [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
+        for wanted in uuids if shown is None else map(str.strip, shown.split(",")):
+            named = (wanted == str(i) or (wanted[:4] == "GPU-" and u.startswith(wanted)) for i, u in enumerate(uuids))
+            if (handle := next(itertools.compress(handles, named), None)) is None:
+                break
+            name, uuid = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetUUID(handle)
+            major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+            memory, driver = pynvml.nvmlDeviceGetMemoryInfo(handle).total, pynvml.nvmlSystemGetDriverVersion()
+            cards[uuid] = Card(name, uuid, 10 * major + minor, memory, driver, handle)
     except pynvml.NVMLError as error:
-        raise NoDevice(f"No NVIDIA driver answers here ({error}).") from error
-    raise NoDevice(f"None of the {len(handles)} GPUs here is {wanted!r}: check CUDA_VISIBLE_DEVICES.")
+        if not cards:
+            raise NoDevice(f"No NVIDIA driver answers here ({error}).") from error
+    if not cards:
+        wanted = "0" if shown is None else shown.split(",")[0]
+        raise NoDevice(f"None of the {len(handles)} GPUs here is {wanted!r}: check CUDA_VISIBLE_DEVICES.")
+    return list(cards.values())
+
+
+def find() -> Card:
+    return visible()[0]
+
+
+def alike() -> list[Card]:
+    """The visible GPUs of the first one's model, if any. A gain on another model would not be the same gain."""
+    try:
+        cards = visible()
+    except NoDevice:
+        return []
+    return [card for card in cards if card.name == cards[0].name]
 
 
 def conditions(card: Card) -> list[str]:

@@ -1,0 +1,56 @@
+"""`avo compile`: all that can be learnt of candidates before a device is paid for."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from avo import files
+from avo.cli.options import AllowRead, JudgeVia, TaskName
+from avo.judge.transports import Route
+from avo.tasks import catalog
+from avo.text import printable
+
+
+def compile(
+    task: TaskName,
+    candidates: Annotated[
+        list[Path] | None, typer.Argument(metavar="[CANDIDATE]...", help="The default is the task's seed.")
+    ] = None,
+    assembly: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", file_okay=False, help="Sum up each one's assembly (SASS), and list it here."),
+    ] = None,
+    allow_read: AllowRead = None,
+    via: JudgeVia = None,
+) -> None:
+    """Build candidates without running them. Needs no GPU. Exits 1 if any does not build."""
+    from avo.judge.protocol import Compile, Describe, Profile
+    from avo.run.home import home
+    from avo.run.opening import judge_for
+    from avo.views.live import Screen
+
+    source, failed = catalog.locate(task), False
+    with (
+        Screen(stderr=True) as screen,
+        judge_for(source, home(), screen.progress, allow_read or (), Route(via)) as judge,
+    ):
+        described = judge.ask(Describe())
+        offered = [(path.resolve().name, files.snapshot(path)) for path in candidates or []]
+        for number, (name, candidate) in enumerate(offered or [("seed", described.seed)], 1):
+            built = judge.ask(Compile(candidate=candidate))
+            lines, failed = [f"{name}: {built.report or 'nothing to build'}"], failed or not built.ok
+            if assembly and built.ok:
+                seen = judge.ask(Profile(candidate=candidate, champion=described.seed, view="assembly"))
+                if fault := seen.refusal or (seen.failure and seen.failure.reason):
+                    lines.append(fault)
+                else:
+                    listing = assembly / f"{number}-{name}.txt"
+                    whole = [*(line for section in seen.sections for line in section.lines), "", seen.appendix]
+                    assembly.mkdir(parents=True, exist_ok=True)
+                    listing.write_text(printable("\n".join(whole)), encoding="utf-8")
+                    lines += [line for section in seen.sections for line in section.lines[: section.brief]]
+                    lines.append(f"The whole listing is in {listing}")
+            with screen.paused():
+                print(printable("\n".join(lines)) + "\n")
+    raise typer.Exit(int(failed))

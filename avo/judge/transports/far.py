@@ -1,0 +1,210 @@
+"""The near end of a link to a judge on another machine. `host.py` is the far end."""
+
+import math
+import os
+import shlex
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from pydantic import ValidationError
+
+from avo import files
+from avo.errors import AvoError, UsageError
+from avo.judge.faults import Lost
+from avo.judge.protocol import Reply, Request, Shell, ShellResult
+from avo.judge.transports import Route, mirror, parcels
+from avo.judge.transports.line import MAX_LINE, Line
+from avo.judge.transports.local import SEE_ABOVE
+from avo.judge.transports.parcels import GREETING, Answer, Cargo, Hello, Parcel
+from avo.judge.transports.streams import Child, Owned
+from avo.tasks import catalog
+from avo.text import one_line, printable
+
+Progress = Callable[[str], None]
+
+SILENCE_SECONDS: float = 60
+START_SECONDS: float = 120
+WAITS: Sequence[float] = (0, 1, 2, 5, 10, 20, 30)
+_QUEUES = {"srun", "salloc"}  # these may take hours to start
+_MISSING = "AVO-MISSING"
+
+# The user's command is followed by the one word `sh`, which reads this. So it does not matter whether the command
+# splits its arguments again, as ssh does, nor which login shell is there.
+_START = """\
+if [ -z "$AVO_PYTHON" ]; then
+  for avo in avo "$HOME/.local/bin/avo" "$HOME/.venv/bin/avo"; do
+    command -v "$avo" >/dev/null && exec "$avo" judge-host {silence}
+  done
+fi
+"${{AVO_PYTHON:=python3}}" -P -c 'import avo' </dev/null 2>/dev/null && exec "$AVO_PYTHON" -P -m avo judge-host {silence}
+echo; echo {missing} "$AVO_PYTHON"; exit"""
+
+
+@dataclass
+class _Connection:
+    stream: Owned
+    line: Line
+    has_task: bool = False
+    mirrors: dict[str, mirror.Listing] = field(default_factory=dict)
+
+
+class Far:
+    """Behind the command of `--judge-via`. `seat` is the number of its device among those that the route reaches."""
+
+    def __init__(self, route: Route, seat: int = 0) -> None:
+        self._route, self._seat = route, seat
+        self._cargo: Cargo | None = None
+        self._hello: Hello | None = None
+        self._connection: _Connection | None = None
+        self._closed = threading.Event()
+
+    def exchange(self, request: Request, progress: Progress) -> Reply:
+        """A link that has worked is tried again. One that never has is a mistake in the route, and fails at once."""
+        self._closed.clear()
+        self._cargo = self._cargo or _pack(request.task)
+        waits = iter(WAITS)
+        while True:
+            try:
+                return self._attempt(request, progress)
+            except Lost as error:
+                if self._hello is None or (wait := next(waits, None)) is None:
+                    raise Lost(f"No judge answers by {self._route}: {error}. {self._advice()}") from error
+                progress(f"the link to the judge is lost ({error}); trying again")
+                if self._closed.wait(wait):
+                    raise
+
+    def others(self, gpu: bool) -> list[Self]:
+        assert self._hello
+        return [self._sibling(seat) for seat in range(1, self._hello.cards if gpu else 1)]
+
+    def close(self) -> None:
+        self._closed.set()
+        self._drop()
+
+    def _sibling(self, seat: int) -> Self:
+        other = type(self)(self._route, seat)
+        other._cargo, other._hello = self._cargo, self._hello
+        return other
+
+    def _open(self, progress: Progress) -> Owned:
+        command = shlex.split(self._route.via or "")
+        try:
+            return Child([os.path.expanduser(command[0]), *command[1:], "sh"])
+        except OSError as error:
+            raise UsageError(f"{command[0]} cannot be run ({error.strerror}). Correct {self._route}.") from error
+
+    def _advice(self) -> str:
+        check = f"echo 'echo ok' | {self._route.via} sh"
+        return f"`{check}` must print ok, with no password and no terminal (docker exec needs -i)."
+
+    def _drop(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            connection.stream.close()
+
+    def _attempt(self, request: Request, progress: Progress) -> Reply:
+        connection = self._connection
+        try:
+            if connection is None:
+                progress("reaching the judge")
+                stream = self._open(progress)
+                connection = self._connection = _Connection(stream, Line(stream, SILENCE_SECONDS))
+                self._hello = self._greet(connection, progress)
+            cargo, connection.has_task = None if connection.has_task else self._cargo, True
+            parcel = Parcel(request=request, cargo=cargo, card=self._seat)
+            if isinstance(request.do, Shell):
+                return _shell(connection, parcel, request.do.workspace, progress)
+            return _ask(connection, parcel, progress).reply
+        except BaseException as error:
+            said = one_line(connection.stream.complaints()[-400:], 400) if connection else ""
+            self._drop()
+            if isinstance(error, Lost) and said:
+                raise Lost(f"{error} ({said})") from error
+            raise
+
+    def _greet(self, connection: _Connection, progress: Progress) -> Hello:
+        """Whatever comes before the greeting is a login's banner."""
+        connection.line.send("{\n" + _START.format(silence=SILENCE_SECONDS, missing=_MISSING) + "\n}")
+        queued = _QUEUES & {Path(word).name for word in (self._route.via or "").split()}
+        same = "Install this same AVO there"
+        while True:
+            try:
+                text = connection.line.poll(math.inf if queued else START_SECONDS).decode(errors="replace")
+            except Lost:
+                if "No such command 'judge-host'" in connection.stream.complaints():
+                    raise AvoError(f"The AVO behind {self._route} is too old to be reached. {same}.") from None
+                raise
+            if text.startswith(_MISSING):
+                raise AvoError(
+                    f"No AVO was found behind {self._route} (tried {one_line(text[len(_MISSING) :], 200)}). {same}. If "
+                    "it is in a virtual environment, name that: --judge-via 'ssh host env AVO_PYTHON=VENV/bin/python'."
+                )
+            if text.startswith(GREETING):
+                with suppress(ValidationError):
+                    hello = Hello.model_validate_json(text.removeprefix(GREETING))
+                    break
+            if queued and not text:
+                progress(one_line(connection.stream.complaints().strip().rpartition("\n")[2], 200) or "queued")
+        if hello.code != parcels.code():
+            raise AvoError(
+                f"The AVO behind {self._route}, in {one_line(hello.folder, 200)}, is another version "
+                f"({one_line(hello.code, 12)}, and here {parcels.code()}). {same}."
+            )
+        return hello
+
+
+def _pack(task: str) -> Cargo | None:
+    if catalog.path_of(task) is None:
+        return None
+    root, found, left_out = catalog.belongings(task)
+    if left_out:
+        raise UsageError(
+            f"The task cannot be sent to the judge: {'; '.join(left_out[:3])}. Move that out of {root}. "
+            "Keep large data on the judge's machine, and let the task read it by its absolute path."
+        )
+    return Cargo(root=root, files=found)
+
+
+def _ask(connection: _Connection, parcel: Parcel, progress: Progress) -> Answer:
+    connection.line.send(parcel.model_dump_json())
+    while True:
+        try:
+            answer = Answer.model_validate_json(connection.line.receive())
+        except ValidationError as error:
+            raise Lost("something else wrote into the link") from error
+        if answer.reply.progress is None:
+            break
+        progress(printable(answer.reply.progress))
+    if answer.reply.error and SEE_ABOVE in answer.reply.error:
+        raise AvoError(answer.reply.error.replace(SEE_ABOVE, printable(connection.stream.complaints())))
+    return answer
+
+
+def _shell(connection: _Connection, parcel: Parcel, workspace: Path, progress: Progress) -> Reply:
+    """The workspace here is the true one. Only what differs travels."""
+    key = files.digest({}, os.uname().nodename, str(workspace))
+    if (theirs := connection.mirrors.pop(key, None)) is None:
+        theirs = _ask(connection, Parcel(mirror=key), progress).listing
+    mine = mirror.listing(workspace)
+    names = mirror.differing(mine, theirs)
+    if sum(mine[name][0] for name in names) > MAX_LINE // 2:
+        raise AvoError(f"More than {MAX_LINE >> 21} MiB would go to the judge. Remove large files from scratch/.")
+    changes = mirror.read(workspace, names, theirs.keys() - mine.keys())
+    answer = _ask(connection, parcel.model_copy(update={"mirror": key, "changes": changes}), progress)
+    if answer.reply.error is None:
+        _check(ShellResult.model_validate(answer.reply.result).files, answer.changes)
+        mirror.apply(workspace, answer.changes)
+        written = {name: (len(copy.content), copy.time) for name, copy in answer.changes.written.items()}
+        connection.mirrors[key] = {name: mine[name] for name in mine.keys() - set(answer.changes.removed)} | written
+    return answer.reply
+
+
+def _check(candidate: files.Files, changes: mirror.Changes) -> None:
+    strange = [name for name in candidate if not (files.is_judged(name) and name.isprintable())]
+    strange += [name for name in (*changes.written, *changes.removed) if not mirror.in_scratch(name)]
+    if strange:
+        raise AvoError(f"The judge's machine sent {strange[0][:200]!r}, which no shell may write. Nothing was kept.")
