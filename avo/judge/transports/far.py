@@ -40,7 +40,8 @@ if [ -z "$AVO_PYTHON" ]; then
     command -v "$avo" >/dev/null && exec "$avo" judge-host {silence}
   done
 fi
-"${{AVO_PYTHON:=python3}}" -P -c 'import avo' </dev/null 2>/dev/null && exec "$AVO_PYTHON" -P -m avo judge-host {silence}
+"${{AVO_PYTHON:=python3}}" -P -c 'import avo' </dev/null 2>/dev/null &&
+  exec "$AVO_PYTHON" -P -m avo judge-host {silence}
 echo; echo {missing} "$AVO_PYTHON"; exit"""
 
 

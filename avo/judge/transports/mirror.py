@@ -9,6 +9,8 @@ import stat
 from collections.abc import Iterable
 from pathlib import Path
 
+from pydantic import Field
+
 from avo import files
 from avo.judge.protocol import Message
 
@@ -23,14 +25,16 @@ class Copy(Message):
 
 
 class Changes(Message):
-    written: dict[str, Copy] = {}
-    removed: list[str] = []
+    written: dict[str, Copy] = Field(default_factory=dict)
+    removed: list[str] = Field(default_factory=list)
 
 
 def in_scratch(name: str) -> bool:
     """What may come back from the far side: no hidden file, since git and others give some a meaning."""
     top, *parts = name.split("/")
-    return top == files.SCRATCH and bool(parts) and all(part and part[0] != "." for part in parts) and name.isprintable()
+    return (
+        top == files.SCRATCH and bool(parts) and all(part and part[0] != "." for part in parts) and name.isprintable()
+    )
 
 
 def listing(root: Path) -> Listing:

@@ -3,6 +3,8 @@
 import functools
 from pathlib import Path
 
+from pydantic import Field
+
 from avo import files
 from avo.files import Files
 from avo.judge.protocol import Message, Reply, Request
@@ -38,7 +40,7 @@ class Parcel(Message):
 
 class Answer(Message):
     reply: Reply = Reply()
-    listing: Listing = {}
+    listing: Listing = Field(default_factory=dict)
     changes: Changes = Changes()
 
 
