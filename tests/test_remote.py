@@ -27,6 +27,7 @@ from avo.judge import protocol
 from avo.judge.client import Judge
 from avo.judge.faults import Lost
 from avo.judge.transports import Route, far, mirror, parcels
+from avo.judge.transports.host import Host
 from avo.run import control
 from avo.run.home import Place
 from avo.run.opening import open_run
@@ -148,6 +149,15 @@ def test_a_far_side_without_avo_says_so(sshd):
     judge = Judge("mha_cpu", route=Route(f"{sshd.ssh} env AVO_PYTHON=/no/python"))
     with pytest.raises(AvoError, match=r"No AVO was found .*/no/python.*AVO_PYTHON=VENV"):
         judge.ask(protocol.Describe())
+
+
+def test_a_task_that_cannot_be_sent_whole_must_be_there_already(tmp_path):
+    task = write_task(tmp_path / "t")
+    (task / "data").symlink_to("/dev/null")
+    request = protocol.Request(task=str(task / "task.py"), do=protocol.Describe())
+    parcel = parcels.Parcel(request=request, cargo=far._pack(request.task))
+    (task / "task.py").write_text("another")
+    assert "'data' is a link" in Host(tmp_path, {}, []).answer(parcel, print).reply.error
 
 
 def pretending(*lines, code=None):

@@ -1,6 +1,6 @@
 """Every GPU path in one go. It needs no network, carries on past a failure, and stops at its time limit.
 
-    python tools/gpu_check.py [--minutes 8] [--only NAME ...] [--out FOLDER]
+    python tools/gpu_check.py [--minutes 8] [--all | --only NAME ...] [--out FOLDER]
 
 Each check is a process of its own, and its whole output is in FOLDER/NAME.log.
 """
@@ -26,6 +26,7 @@ from avo.judge.protocol import Compare, Describe, Test
 from avo.tasks import catalog
 
 RUN = "check"
+CANDIDATES = Path(__file__).parents[1] / "examples/mha_hopper/candidates"
 
 
 def require(good: object, fault: object) -> None:
@@ -92,6 +93,10 @@ def full_size(gain: str, allowed: str) -> None:
     verdicts(catalog.runnable(nvml.find().capability)[0], gain, 1, allowed)
 
 
+def candidates() -> None:
+    avo("judge", "mha_hopper", *sorted(CANDIDATES.iterdir()))
+
+
 def profile(view: str, says: str) -> None:
     avo("start", CUDA_TASK, "--run", "profile")
     avo("call", "profile", "profile", f"view={view}", says=says)
@@ -110,13 +115,17 @@ CHECKS: dict[str, Callable[[], None]] = {
     "no_op": partial(verdicts, str(CUDA_TASK), "0", 1, "same slower unsure"),
 }
 # Each verdict starts eight or more workers, so these do not fit beside the rest.
-ON_REQUEST: dict[str, Callable[[], None]] = {"no_ops": partial(verdicts, str(CUDA_TASK), "0", 20, "same slower unsure")}
+ON_REQUEST: dict[str, Callable[[], None]] = {
+    "candidates": candidates,
+    "no_ops": partial(verdicts, str(CUDA_TASK), "0", 20, "same slower unsure"),
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     every = CHECKS | ON_REQUEST
-    parser.add_argument("--minutes", type=float, default=8)
+    parser.add_argument("--all", action="store_true", help="first judge the Hopper candidates, and last 20 no-ops")
+    parser.add_argument("--minutes", type=float, help="default 8, or 40 with --all")
     parser.add_argument("--only", nargs="+", choices=every, default=CHECKS, metavar="NAME", help=", ".join(every))
     parser.add_argument("--out", type=Path, default=Path(tempfile.gettempdir(), "avo-gpu-check"))
     parser.add_argument("--inside", help=argparse.SUPPRESS)
@@ -126,10 +135,10 @@ def main() -> None:
             return every[options.inside]()
         except AvoError as error:
             sys.exit(str(error))
-    deadline, missed = time.monotonic() + 60 * options.minutes, 0
+    deadline, missed = time.monotonic() + 60 * (options.minutes or (40 if options.all else 8)), 0
     options.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as home:
-        for name in options.only:
+        for name in ["candidates", *CHECKS, "no_ops"] if options.all else options.only:
             start, log = time.monotonic(), options.out / f"{name}.log"
             result = (
                 _check(name, log, home, min(deadline - start, 150 if name in CHECKS else math.inf))

@@ -9,6 +9,7 @@ It has its own process namespace too, so nothing outlives it.
 import argparse
 import json
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -150,6 +151,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         os.environ |= dict.fromkeys(("AVO_HOME", "AVO_LOCKS", "XDG_CACHE_HOME", "RAY_TMPDIR"), folder)
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # despite its name: every process keeps to 127.0.0.1
+        os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
         start_node("head", "--head", "--port=6379", "--include-dashboard=false")
         for name in options.only:
             print(name, flush=True)

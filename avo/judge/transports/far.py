@@ -115,8 +115,8 @@ class Far:
                 stream = self._open(progress)
                 connection = self._connection = _Connection(stream, Line(stream, SILENCE_SECONDS))
                 self._hello = self._greet(connection, progress)
-            cargo, connection.has_task = None if connection.has_task else self._cargo, True
-            parcel = Parcel(request=request, cargo=cargo, card=self._seat)
+            parcel = Parcel(request=request, cargo=None if connection.has_task else self._cargo, card=self._seat)
+            connection.has_task = True
             if isinstance(request.do, Shell):
                 return _shell(connection, parcel, request.do.workspace, progress)
             return _ask(connection, parcel, progress).reply
@@ -162,12 +162,7 @@ def _pack(task: str) -> Cargo | None:
     if catalog.path_of(task) is None:
         return None
     root, found, left_out = catalog.belongings(task)
-    if left_out:
-        raise UsageError(
-            f"The task cannot be sent to the judge: {'; '.join(left_out[:3])}. Move that out of {root}. "
-            "Keep large data on the judge's machine, and let the task read it by its absolute path."
-        )
-    return Cargo(root=root, files=found)
+    return Cargo(root=root, files=found, left_out=left_out)
 
 
 def _ask(connection: _Connection, parcel: Parcel, progress: Progress) -> Answer:

@@ -38,6 +38,7 @@ class Host:
         self._folder, self._knowledge, self._include = folder, knowledge, include
         self.cards = nvml.alike()
         self._judge: Local | None = None
+        self._cargo: Cargo | None = None
         self._roots: tuple[Path, Path] | None = None
         """The task's folder on the user's machine, and here."""
 
@@ -45,8 +46,10 @@ class Host:
         if parcel.request is None:
             return Answer(listing=_Mirror(parcel.mirror).shared())
         try:
-            if parcel.cargo:
-                self._unload(parcel.cargo)
+            self._cargo = parcel.cargo or self._cargo
+            if self._cargo:
+                self._unload(self._cargo, parcel.request.task)
+                self._cargo = None
             request = self._at_home(parcel.request)
             self._judge = self._judge or Local(self.cards[parcel.card % len(self.cards)] if self.cards else None)
             if isinstance(request.do, Shell):
@@ -65,7 +68,14 @@ class Host:
         if self._judge:
             self._judge.close()
 
-    def _unload(self, cargo: Cargo) -> None:
+    def _unload(self, cargo: Cargo, task: str) -> None:
+        if cargo.left_out:
+            if not os.path.exists(catalog.path_of(task) or "") or catalog.belongings(task)[1] != cargo.files:
+                raise AvoError(
+                    f"the task is not whole, since this cannot be sent: {'; '.join(cargo.left_out[:3])}. "
+                    f"Move that out of the task, or copy all of {cargo.root} to the same path there."
+                )
+            return
         self._roots = cargo.root, self._folder / (cargo.root.name or "task")
         for name, content in cargo.files.items():
             path = self._roots[1] / name

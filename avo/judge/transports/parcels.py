@@ -26,6 +26,7 @@ class Cargo(Message):
 
     root: Path
     files: Files
+    left_out: list[str]
 
 
 class Parcel(Message):
