@@ -28,10 +28,13 @@ from avo.judge.client import Judge
 from avo.judge.faults import Lost
 from avo.judge.transports import Route, far, mirror, parcels
 from avo.judge.transports.host import Host
+from avo.memory.events import TaskChanged
+from avo.memory.store import Store
 from avo.run import control
 from avo.run.home import Place
 from avo.run.opening import open_run
 from avo.run.pack import pack, unpack
+from avo.tasks import catalog
 from avo.views import doctor
 
 SSHD = shutil.which("sshd", path=f"{os.defpath}:/usr/sbin:/usr/local/sbin")
@@ -228,6 +231,18 @@ def test_a_route_neither_leaves_in_a_pack_nor_arrives_in_one(place, tmp_path):
         forged.add(place.memory / "route.json", "route.json")
     unpack(tmp_path / "forged.tar", "theirs")
     assert not Place(place.root, "theirs").route().far
+
+
+def test_a_pack_keeps_a_task_that_lies_below_its_root_and_its_sizes(place, tmp_path, monkeypatch):
+    task = write_task(tmp_path / "set/level/one") / "task.py"
+    needed = {"level/one/task.py": b"", "common.py": b"", ".env": b""}
+    monkeypatch.setattr(catalog, "belongings", lambda _: (tmp_path / "set", needed, []))
+    store = Store(place.memory)
+    store.record(TaskChanged(source=f"{task}@n=4", task=store.memory.task))
+    assert pack(place, tmp_path / "run.tar.gz") == ["task: .env is hidden"]
+    memory = unpack(tmp_path / "run.tar.gz", "again").memory
+    assert Store(memory).memory.source == f"{memory}/task/level/one/task.py@n=4"
+    assert (memory / "task/common.py").exists()
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ It has its own process namespace too, so nothing outlives it.
 """
 
 import argparse
-import json
 import os
 import secrets
 import socket
@@ -15,7 +14,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -27,7 +25,8 @@ from avo.judge.client import Judge
 from avo.judge.protocol import Action, Compare, Compile, Describe, Result
 from avo.judge.transports import Route
 
-ADDRESS = "127.0.0.1:6379"
+ADDRESS = "127.0.0.2:6379"  # Ray would replace 127.0.0.1 by an outer address
+_NODES = {"head": "127.0.0.2", "second": "127.0.0.3"}
 CANDIDATES = 6
 TASK = """\
 import numpy as np
@@ -42,7 +41,17 @@ task = Task(
 )
 """
 KERNEL = "import time\n\n\ndef run(x):\n    time.sleep({wait} / 1000)\n    return x * 2\n"
-_CONFINED = ["unshare", "--user", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+_CONFINED = [
+    "unshare",
+    "--user",
+    "--map-root-user",
+    "--net",
+    "--uts",
+    "--pid",
+    "--fork",
+    "--kill-child",
+    "--mount-proc",
+]
 
 
 def require(good: object, fault: object) -> None:
@@ -52,7 +61,7 @@ def require(good: object, fault: object) -> None:
 
 def start_node(name: str, *flags: str) -> None:
     """Each node claims a GPU that it does not have, which is enough to test how they are handed out."""
-    sizes = ["--num-cpus=1", "--num-gpus=1", "--object-store-memory=100000000", "--node-ip-address=127.0.0.1"]
+    sizes = ["--num-cpus=1", "--num-gpus=1", "--object-store-memory=100000000", f"--node-ip-address={_NODES[name]}"]
     command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--disable-usage-stats", *sizes, *flags]
     subprocess.run(command, env=os.environ | {"NODE": name}, stdout=subprocess.DEVNULL, check=True)
 
@@ -148,9 +157,9 @@ def main() -> None:
         return
     require([name for _, name in socket.if_nameindex()] == ["lo"], "this network has more than loopback")
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    socket.sethostname("localhost")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         os.environ |= dict.fromkeys(("AVO_HOME", "AVO_LOCKS", "XDG_CACHE_HOME", "RAY_TMPDIR"), folder)
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # despite its name: every process keeps to 127.0.0.1
         os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
         start_node("head", "--head", "--port=6379", "--include-dashboard=false")
         for name in options.only:

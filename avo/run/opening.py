@@ -19,7 +19,7 @@ from avo.run.home import Place, private_folders
 from avo.run.inheriting import Heritage
 from avo.run.mending import mend
 from avo.run.run import Run
-from avo.tasks.catalog import BUILT_IN
+from avo.tasks import catalog
 
 Say = Callable[[str], None]
 
@@ -107,10 +107,10 @@ def _begin_journal_again(place: Place, source: str, described: Described) -> Non
 
 
 def _same_task(place: Place, stored: str, given: str | None) -> str:
-    moved = stored not in BUILT_IN and not Path(stored).exists()
+    moved = (file := catalog.path_of(stored)) is not None and not file.exists()
     if given is None and moved:
         raise AvoError(f"The task of {place.name} is no longer at {stored}. Name its new place with --task.")
-    if given not in (None, stored) and not (moved and given not in BUILT_IN):
+    if given not in (None, stored) and not (moved and given not in catalog.BUILT_IN):
         raise UsageError(f"The run {place.name} is on the task {stored}. Name another run with --run.")
     return given or stored
 

@@ -14,7 +14,7 @@ from avo.lineage import Lineage
 from avo.memory.events import TaskChanged
 from avo.memory.store import CHECKPOINT, JOURNAL, Store, read_checkpoint
 from avo.run.home import ROUTE, Place, home
-from avo.tasks.catalog import BUILT_IN
+from avo.tasks import catalog
 
 MAX_UNPACKED_BYTES = 8 << 30
 _BUNDLE = "lineage.bundle"
@@ -30,15 +30,14 @@ def pack(place: Place, file: Path) -> list[str]:
         JOURNAL: store.journal.read_bytes()[: store.memory.offset],
     }
     content |= {f"verdicts/{path.name}": path.read_bytes() for path in (place.memory / "verdicts").glob("[!.]*")}
-    folders = {"workspace": place.workspace}
-    if store.memory.source not in BUILT_IN and Path(store.memory.source).exists():
-        folders["task"] = Path(store.memory.source).parent
+    parts = {"workspace": files.gather(place.workspace)}
+    if (task := catalog.path_of(store.memory.source)) and task.exists():
+        parts["task"] = catalog.belongings(store.memory.source)[1:]
     left_out: list[str] = []
-    for name, folder in folders.items():
-        runs = ("memory", "workspaces") if folder == place.root else ()
-        found, refused = files.gather(folder, skip=runs)
-        content |= {f"{name}/{path}": data for path, data in found.items()}
-        left_out += [f"{name}: {problem}" for problem in refused]
+    for name, (found, refused) in parts.items():
+        hidden = [path for path in found if not files.is_judged(f"{name}/{path}")]  # `unpack` would refuse them
+        content |= {f"{name}/{path}": data for path, data in found.items() if path not in hidden}
+        left_out += [f"{name}: {problem}" for problem in (*refused, *(f"{path} is hidden" for path in hidden))]
     with tempfile.TemporaryDirectory() as scratch:
         Lineage(place.workspace).bundle(Path(scratch, _BUNDLE))
         content[_BUNDLE] = Path(scratch, _BUNDLE).read_bytes()
@@ -75,16 +74,17 @@ def unpack(file: Path, name: str | None) -> Place:
     """Runs no code from the file."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        files.write(folder, read_pack(file))
+        files.write(folder, content := read_pack(file))
         packed = read_checkpoint(folder / CHECKPOINT)
         if packed is None:
             raise UsageError(f"The memory in {file} is damaged. Pack the run again.")
         place = Place(home(), name or packed.run)
         place.require_free()
         store = Store(folder)
-        if packed.source not in BUILT_IN:
-            source = place.memory / "task" / Path(packed.source).name
-            store.record(TaskChanged(source=str(source), task=packed.task, hours=packed.hours))
+        if task := catalog.path_of(packed.source):
+            roots = (root for root in reversed(task.parents) if f"task/{task.relative_to(root)}" in content)
+            source = catalog.moved(packed.source, next(roots, task.parent), place.memory / "task")
+            store.record(TaskChanged(source=source, task=packed.task, hours=packed.hours))
         shutil.rmtree(place.draft, ignore_errors=True)
         try:
             Lineage.create(place.draft).unbundle(folder / _BUNDLE)
