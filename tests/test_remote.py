@@ -271,7 +271,7 @@ def test_each_visible_gpu_of_one_model_gets_a_judge(cards, monkeypatch):
         second.ask(protocol.Describe())
         process = psutil.Process(second._link._process.pid)
         assert first is judge and process.environ()["CUDA_VISIBLE_DEVICES"] == "GPU-0abc"
-        judge.restart()
+        judge.close()
         assert alive(process)
     assert not alive(process)
 

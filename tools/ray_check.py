@@ -1,12 +1,13 @@
 """Verdicts on a real Ray cluster with two working nodes, one of which is killed in mid-verdict.
 
-    python tools/ray_check.py [--only fleet|gpus|evolve]
+    python tools/ray_check.py [--only gpus|evolve]
 
 A starting node probes cloud metadata addresses, so all of this runs in a network namespace with loopback alone.
 It has its own process namespace too, so nothing outlives it.
 """
 
 import argparse
+import json
 import os
 import secrets
 import socket
@@ -22,12 +23,14 @@ from pathlib import Path
 import psutil
 
 from avo.judge.client import Judge
-from avo.judge.protocol import Action, Compare, Compile, Describe, Result
+from avo.judge.protocol import Action, Compile, Describe, Result
 from avo.judge.transports import Route
+from avo.memory.store import Store
+from avo.run.home import Place
 
 ADDRESS = "127.0.0.2:6379"  # Ray would replace 127.0.0.1 by an outer address
 _NODES = {"head": "127.0.0.2", "second": "127.0.0.3"}
-CANDIDATES = 6
+CANDIDATES = 4
 TASK = """\
 import numpy as np
 from avo import Task
@@ -75,7 +78,7 @@ def on_node(name: str) -> list[psutil.Process]:
 
 
 @contextmanager
-def doomed_node(once_it_runs: str) -> Iterator[None]:
+def doomed_node(once_it_runs: str, after: Path = Path("/")) -> Iterator[None]:
     """A second node. All its processes get SIGKILL as soon as it runs a command with these words."""
     start_node("second", f"--address={ADDRESS}")
     killed, over = threading.Event(), threading.Event()
@@ -87,7 +90,7 @@ def doomed_node(once_it_runs: str) -> Iterator[None]:
         return False
 
     def kill() -> None:
-        while not busy():
+        while not (after.exists() and busy()):
             if over.wait(0.3):
                 return
         for process in on_node("second"):
@@ -123,15 +126,7 @@ def spread(task: str, actions: list[Action[Result]]) -> list[Result]:
 
 
 def kernels() -> list[dict[str, bytes]]:
-    return [{"kernel.py": KERNEL.format(wait=1 + number / 10).encode()} for number in range(CANDIDATES)]
-
-
-def fleet(folder: Path) -> None:
-    seed = {"kernel.py": KERNEL.format(wait=16).encode()}
-    with doomed_node("avo.judge.worker"):
-        verdicts = spread(write_task(folder), [Compare(candidate=k, opponent=seed, screen=True) for k in kernels()])
-    require(all((verdict.speedup or 0) > 1 for verdict in verdicts), verdicts)
-    print(f"  {len(verdicts)} verdicts for {CANDIDATES} candidates, each ahead of the seed")
+    return [{"kernel.py": KERNEL.format(wait=2 + 2 * number).encode()} for number in range(CANDIDATES)]
 
 
 def gpus(folder: Path) -> None:
@@ -143,7 +138,32 @@ def gpus(folder: Path) -> None:
     print(f"  {len(built)} builds for {CANDIDATES} candidates")
 
 
-CHECKS = {"fleet": fleet, "gpus": gpus}
+def evolve(folder: Path) -> None:
+    task, replies = write_task(folder / "task"), folder / "replies.jsonl"
+    texts = [f"Wait less.\n```python\n{kernel['kernel.py'].decode()}```" for kernel in kernels()]
+    replies.write_text("\n".join(json.dumps({"text": text}) for text in texts))
+    flags = [
+        "--task",
+        task,
+        "--run",
+        "check",
+        "--method",
+        "best-of-n",
+        "--model",
+        f"replay:{replies}",
+        "--ray",
+        ADDRESS,
+    ]
+    with doomed_node("avo.judge.worker", after=Path(os.environ["AVO_HOME"], "workspaces/check")):
+        require(not subprocess.run([sys.executable, "-m", "avo", "evolve", *flags]).returncode, "avo evolve failed")
+    memory = Store(Place.existing("check").memory).memory
+    outcomes = [attempt.outcome for attempt in memory.attempts]
+    require(len(outcomes) >= CANDIDATES and not {None, "broken", "wrong", "cheated"} & set(outcomes), outcomes)
+    require(memory.champion != "v0", "the seed is still the champion")
+    print(f"  {CANDIDATES} candidates: {outcomes}; the champion is {memory.champion}")
+
+
+CHECKS = {"gpus": gpus, "evolve": evolve}
 
 
 def main() -> None:

@@ -46,14 +46,14 @@ class Judge:
         try:
             reply = self._link.exchange(request, self.progress)
         except BaseException:
-            self.restart()  # a reply may still be on its way, and would answer the next request
+            self.close()  # a reply may still be on its way, and would answer the next request
             raise
         if reply.error is not None:
             raise (NoDevice if reply.no_device else AvoError)(reply.error)
         return action.result_type().model_validate(reply.result)
 
     def fleet(self) -> list["Judge"]:
-        """A judge for each device that the route reaches: this one first, each for one thread, all closed with it."""
+        """A judge for each device that the route reaches, this one first. Each is for one thread; `with` ends all."""
         if self._others is None:
             gpu = self.ask(Describe()).task.device == "cuda"
             self._others = [self._on(link) for link in self._link.others(gpu)]
@@ -64,16 +64,13 @@ class Judge:
         other._link, other._others = link, []
         return other
 
-    def restart(self) -> None:
+    def close(self) -> None:
         """The next request goes to a new process. The rest of the fleet works on."""
         self._link.close()
-
-    def close(self) -> None:
-        for judge in (self, *(self._others or ())):
-            judge.restart()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        for judge in (self, *(self._others or ())):
+            judge.close()

@@ -39,7 +39,7 @@ def ask(judge: Judge, action: Action[Result], champion: Callable[[], Files]) -> 
 
 def require_health(judge: Judge, champion: Files, afresh: bool = True) -> None:
     if afresh:
-        judge.restart()  # after a fault of the GPU, only a new process can use it
+        judge.close()  # after a fault of the GPU, only a new process can use it
     judge.progress("running the champion as a control")
     try:
         failure = judge.ask(Test(candidate=champion)).failure
