@@ -30,6 +30,7 @@ from avo.models.model import Model, Prompt
 from avo.run.home import Place
 from avo.run.opening import open_run
 from avo.run.run import Run
+from avo.tasks import catalog
 from avo.text import table
 
 _TASK = """
@@ -67,7 +68,7 @@ def _task(home: Path) -> str:
     (home / "task/seed").mkdir(parents=True)
     (home / "task/task.py").write_text(_TASK)
     (home / "task/seed/kernel.py").write_text(scripted.SEED.format(wait=2))
-    return str(home / "task")
+    return catalog.locate(str(home / "task"))
 
 
 def _sit(run: Run, method: Method, model: Model, steps: int) -> None:

@@ -58,7 +58,8 @@ def _task(memory: Memory, code: str) -> str:
         lines.append(f"Goal: the least time on {'; '.join(task.cases)}." if task.cases else "Goal: the least time.")
         lines += [f"Device: {memory.standing.machine.device}."] if memory.standing else []
     lines += [f"Forbidden for doing the work: {', '.join(task.forbid)}."] * bool(task.forbid)
-    lines += [f"Only these files may change: {', '.join(task.editable)}."] * bool(task.editable)
+    if editable := [pattern for pattern in task.editable if not pattern.startswith("!")]:
+        lines.append(f"Only these files may change: {', '.join(editable)}.")
     lines += [f"CUDA is compiled for {task.arch}."] * bool(task.arch)
     lines += [text("native")] * (task.format == "avo")
     if not task.by_command and (reference := task.reference.strip()) and reference not in code:
@@ -85,7 +86,6 @@ def _results(member: Member, memory: Memory) -> list[str]:
     level = f"score {verdict.score:.6g}" if verdict.score is not None else f"a gain of {member.fitness:+.6g}"
     level = level if memory.task.metric else f"about {math.exp(member.fitness):.2f}× the first program's speed"
     figures = [f"{row.case}: {row.seconds * 1000:.4g} ms" for row in verdict.cases]
-    figures += [f"{name}: {value:.6g}" for name, value in list(verdict.metrics.items())[:20]]
     artifacts = shorten("\n".join(verdict.notes), _ARTIFACT_CHARACTERS) if memory.task.by_command else ""
     return list(filter(None, [f"{member.name}, {level}: {member.idea}", "; ".join(figures), artifacts]))
 
