@@ -24,10 +24,9 @@ class _Halted(BaseException):
 
 class Crew:
     def __init__(self, run: Run) -> None:
-        self.run, self._devices = run, run.judge.fleet()
-        self.size = len(self._devices)
+        self.run, self._idle = run, deque(run.judge.fleet())
+        self.size = len(self._idle)
         self._turn, self._over = threading.Condition(), False
-        self._idle = deque(self._devices)
         self._line: deque[object] = deque()
         self._asking = 0
         self._dearest: float | None = None
@@ -59,8 +58,7 @@ class Crew:
             self._over = True
             with self._turn:
                 self._turn.notify_all()
-            for device in self._devices:
-                device.close()
+            self.run.judge.close()
             dismissed.set()
 
     def _go_on(self) -> None:
@@ -146,8 +144,8 @@ class Borrowed(Judge):
         with self._crew.aside():
             return device.ask(action)
 
-    def close(self) -> None:
-        self.device().close()
+    def restart(self) -> None:
+        self.device().restart()
 
     def give_back(self) -> None:
         if self._held:
