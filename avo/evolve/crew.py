@@ -13,9 +13,9 @@ from avo.agent import patience
 from avo.files import Files
 from avo.judge.client import Judge
 from avo.judge.protocol import Action, Result
-from avo.memory.events import Committed, Replied
+from avo.memory.events import Committed, Replied, Sample
 from avo.models.model import Model, Prompt
-from avo.run.run import Run
+from avo.run.run import Judged, Run
 
 
 class _Halted(BaseException):
@@ -182,7 +182,12 @@ class Desk(Run):
         self._crew.await_room()
         return super().spent()
 
+    def benchmark(self, hypothesis: str, candidate: Files, sample: Sample | None = None) -> Judged:
+        self.judge.device()  # first, since the champion may change during the wait for it
+        return super().benchmark(hypothesis, candidate, sample)
+
     def commit(self, idea: str, candidate: Files | None = None, ties: bool = True) -> Committed:
+        self.judge.device()
         version = super().commit(idea, candidate, ties)
         if version.champion:
             self._crew.run.checkout("champion")
