@@ -58,7 +58,8 @@ class Crew:
             self._over = True
             with self._turn:
                 self._turn.notify_all()
-            self.run.judge.close()
+            for device in self.run.judge.fleet():
+                device.close()
             dismissed.set()
 
     def _go_on(self) -> None:
@@ -144,8 +145,8 @@ class Borrowed(Judge):
         with self._crew.aside():
             return device.ask(action)
 
-    def restart(self) -> None:
-        self.device().restart()
+    def close(self) -> None:
+        self.device().close()
 
     def give_back(self) -> None:
         if self._held:
