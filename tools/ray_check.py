@@ -3,7 +3,7 @@
     python tools/ray_check.py [--only gpus|evolve]
 
 A starting node probes cloud metadata addresses, so all of this runs in a network namespace with loopback alone.
-It has its own process namespace too, so nothing outlives it.
+It has its own process namespace too, so nothing outlives it. On a very busy machine a node times out while starting.
 """
 
 import argparse
@@ -28,8 +28,7 @@ from avo.judge.transports import Route
 from avo.memory.store import Store
 from avo.run.home import Place
 
-ADDRESS = "127.0.0.2:6379"  # Ray would replace 127.0.0.1 by an outer address
-_NODES = {"head": "127.0.0.2", "second": "127.0.0.3"}
+ADDRESS = "127.0.0.1:6379"
 CANDIDATES = 4
 TASK = """\
 import numpy as np
@@ -64,7 +63,7 @@ def require(good: object, fault: object) -> None:
 
 def start_node(name: str, *flags: str) -> None:
     """Each node claims a GPU that it does not have, which is enough to test how they are handed out."""
-    sizes = ["--num-cpus=1", "--num-gpus=1", "--object-store-memory=100000000", f"--node-ip-address={_NODES[name]}"]
+    sizes = ["--num-cpus=1", "--num-gpus=1", "--object-store-memory=100000000", "--node-ip-address=127.0.0.1"]
     command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--disable-usage-stats", *sizes, *flags]
     subprocess.run(command, env=os.environ | {"NODE": name}, stdout=subprocess.DEVNULL, check=True)
 
@@ -171,10 +170,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=CHECKS, default=list(CHECKS))
     options = parser.parse_args()
     if os.getpid() != 1:
-        for name in options.only:
-            if status := subprocess.run([*_CONFINED, sys.executable, __file__, "--only", name]).returncode:
-                sys.exit(status)
-        return
+        sys.exit(subprocess.run([*_CONFINED, sys.executable, *sys.argv]).returncode)
     require([name for _, name in socket.if_nameindex()] == ["lo"], "this network has more than loopback")
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     socket.sethostname("localhost")

@@ -28,6 +28,8 @@ def _join(address: str) -> Any:
         _knock(address)
     import ray
 
+    # Or a lost node's log is printed to standard output, into JSON and MCP. Ray has no public switch for that.
+    ray._private.worker._worker_logs_enabled = False
     before = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
