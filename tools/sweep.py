@@ -3,7 +3,8 @@
     python tools/sweep.py KernelBench/KernelBench/level1 --sizes fit --out level1.jsonl
     python tools/sweep.py AlgoTune/AlgoTuneTasks --out algotune.jsonl
 
-The same command goes on where it stopped. --quick ends each task after the full test and one short timed replicate.
+The same command goes on where it stopped. Timing takes most of the time, and with --time-every 10 nine tasks of ten
+end after the full test.
 """
 
 import argparse
@@ -42,24 +43,22 @@ def _give_up(*_: object) -> None:
     raise AvoError("The sweep's time for one task ran out.")
 
 
-def examine(task: str, quick: bool) -> dict[str, object]:
+def examine(task: str, timed: bool) -> dict[str, object]:
     stage = "not loaded"
     try:
         with Judge(catalog.locate(task)) as judge:
             seed = judge.ask(Describe()).seed
             stage = "loaded only"
             judge.ask(Prepare())
-            failure = judge.ask(Test(candidate=seed)).failure
-            verdict = failure or judge.ask(Compare(candidate=seed, opponent=seed, screen=quick))
+            tested = judge.ask(Test(candidate=seed))
+            verdict = tested.failure or (judge.ask(Compare(candidate=seed, opponent=seed)) if timed else None)
     except AvoError as error:
         return {"result": stage, "reason": str(error)}
-    result = "right" if verdict.outcome in _RIGHT else verdict.outcome
-    flagged = any(note.startswith("FLAGGED") for note in verdict.notes)
-    return {
-        "result": result,
-        "flagged": flagged,
-        **verdict.model_dump(include={"outcome", "speedup", "reason", "notes"}),
-    }
+    row = {"result": "right", "flagged": "FLAGGED" in tested.summary, "reason": tested.summary}
+    if verdict:
+        row |= verdict.model_dump(include={"outcome", "speedup", "difference", "reason"})
+        row["result"] = "right" if verdict.outcome in _RIGHT else verdict.outcome
+    return row
 
 
 def main() -> None:
@@ -67,20 +66,20 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--out", type=Path, required=True, help="a line of JSON for each task")
     parser.add_argument("--sizes", default="", help="what follows the @, such as fit")
-    parser.add_argument("--quick", action="store_true")
+    parser.add_argument("--time-every", type=int, default=1)
     parser.add_argument("--again", action="store_true", help="retry the tasks that were not right")
     parser.add_argument("--seconds", type=int, default=600, help="for one task")
     options = parser.parse_args()
     lines = options.out.read_text().splitlines() if options.out.exists() else []
     rows = {row["task"]: row for row in map(json.loads, lines)}
     signal.signal(signal.SIGALRM, _give_up)
-    for file in tasks_under(options.folder.resolve()):
+    for number, file in enumerate(tasks_under(options.folder.resolve())):
         name = os.path.relpath(file, options.folder)
         if name in rows and (rows[name]["result"] == "right" or not options.again):
             continue
         start = time.monotonic()
         signal.alarm(options.seconds)
-        row = examine(f"{file}@{options.sizes}" if options.sizes else str(file), options.quick)
+        row = examine(f"{file}@{options.sizes}" if options.sizes else str(file), number % options.time_every == 0)
         signal.alarm(0)
         rows[name] = row = {"task": name, "seconds": round(time.monotonic() - start), **row}
         with options.out.open("a") as out:

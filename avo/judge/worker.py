@@ -1,6 +1,7 @@
 """The process in which a candidate runs. Once the candidate is loaded, the judge believes nothing that is said here."""
 
 import faulthandler
+import gc
 import importlib
 import json
 import mmap
@@ -127,7 +128,10 @@ def main() -> None:
     faulthandler.enable()
     setup = json.loads(sys.argv[1])
     link = socket.socket(fileno=setup["link"])
+    gc.disable()  # collecting while torch is imported takes a tenth of the start
     worker = Worker(setup)
+    gc.freeze()
+    gc.enable()
     wire.send(link, worker.ranges)
     wire.receive(link)
     try:
