@@ -88,6 +88,12 @@ def write(folder: Path, files: Files, replacing: Files | None = None) -> None:
             replace_atomically(path, content)
 
 
+def write_new(folder: Path, files: Files) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(f"{folder} already exists and is not an empty folder. Choose another name.")
+    write(folder, files)
+
+
 def replace_atomically(path: Path, content: bytes) -> None:
     """Never writes through a link, and leaves the old file if the disk is full."""
     draft = path.with_name(f".{path.name[:50]}.new")

@@ -134,6 +134,13 @@ class Lineage:
     def diff(self, old: str, new: str) -> str:
         return str(self._git.diff("--no-ext-diff", "--no-color", old, new))
 
+    def patches(self, old: str, new: str) -> Files:
+        """For `git am`, by file name."""
+        with tempfile.TemporaryDirectory() as folder:
+            plain = ("--no-signature", "--no-cover-letter", "--src-prefix=a/", "--dst-prefix=b/", "--suffix=.patch")
+            self._git.format_patch(*plain, "-o", folder, f"{old}..{new}")
+            return {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}
+
     def merge(self, ours: bytes, base: bytes, theirs: bytes) -> bytes:
         """Raises if the changes conflict."""
         with tempfile.TemporaryDirectory() as folder:

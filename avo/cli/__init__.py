@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import typer
 
-from avo.cli import agent, compiling, evolve, judging, kb, runs, working
+from avo.cli import agent, compiling, evolve, judging, kb, runs, shipping, working
 from avo.cli.menu import Menu
 from avo.errors import AvoError
 from avo.text import printable
@@ -46,11 +46,13 @@ _COMMANDS: dict[str, list[Callable[..., object]]] = {
         working.call,
         working.mcp,
     ],
-    "Move a run": [
+    "Take a result with you": [
+        shipping.export,
         runs.pack,
         runs.unpack,
     ],
     "Set up": [
+        shipping.new,
         judging.tasks,
         judging.doctor,
     ],

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-TASK_HELP = "A built-in task's name, or the path of a folder with task.py."
+TASK_HELP = "A built-in task's name, or the path of a task in AVO's format or another, with @SIZES if need be."
 
 TaskName = Annotated[str, typer.Argument(metavar="TASK", help=TASK_HELP)]
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="The run's name.")]

@@ -40,6 +40,8 @@ def take_apart(value: Any, path: str = "output") -> dict[str, Part]:
             return {path: Part(f"{form} integers", np.array(value, dtype=object))}  # of any size
         if kinds and kinds <= _FLOATS and (isinstance(value, list) or len(value) > _RECORD):
             return {path: Part(f"{form} floats", np.array(value))}
+    elif isinstance(value, bytes) and len(value) > _RECORD:
+        return {path: Part(f"{len(value):,} bytes", np.frombuffer(value, np.uint8))}
     elif isinstance(value, set | frozenset):
         return {path: Part(f"a set of {sorted(map(repr, value))}")}
     else:

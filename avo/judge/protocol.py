@@ -93,6 +93,7 @@ class TaskInfo(Message):
     forbid: list[str]
     public: list[str]
     format: str = "avo"
+    published: str = ""
     entry: str = "kernel.py"
     """The candidate's main file, for which a single file stands."""
     editable: list[str] = []

@@ -24,8 +24,8 @@ from avo.judge.sandbox import Access, Sandbox
 from avo.judge.timing import Lane
 from avo.judge.trial import Trial
 from avo.tasks import catalog
-from avo.tasks.load import load, stands_for_reference
-from avo.tasks.task import label
+from avo.tasks.load import load
+from avo.tasks.task import label, stands_for_reference
 
 _LIBRARIES = (
     "numpy",
@@ -138,6 +138,7 @@ class Service:
             forbid=list(task.forbid),
             public=list(task.public),
             format=task.form.name,
+            published=task.form.published,
             entry=task.form.entries[0],
             notes=task.form.notes,
         )

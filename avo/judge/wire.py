@@ -13,7 +13,8 @@ import numpy as np
 
 MAX_MESSAGE_BYTES = 1 << 30
 _HEADER = struct.Struct("<Q")
-_ARRAY, _TUPLE, _SET, _SCALAR, _COMPLEX, _INTEGER = range(6)
+_ARRAY, _TUPLE, _SET, _SCALAR, _COMPLEX, _INTEGER, _BYTES = range(7)
+_LONG_BYTES, _RECORD = 1 << 16, 16
 
 # place(array, on_gpu) stores a contiguous array and says where; fetch(where, size, on_gpu) gives its bytes back.
 Place = Callable[[Any, bool], Any]
@@ -80,7 +81,19 @@ def _dense(array: Any) -> tuple[Any, list[int] | None]:
 
 def pack(value: Any, place: Place, prepare: Callable[[Any], Any] | None = None) -> bytes:
     """`prepare` may replace each array."""
+    value = _long_bytes_placed(value, place)
     return bytes(msgpack.packb(value, default=functools.partial(_extend, place, prepare), strict_types=True))
+
+
+def _long_bytes_placed(value: Any, place: Place, depth: int = 3) -> Any:
+    """They travel as arrays do. Only short containers are looked into, since this runs on the clock."""
+    if type(value) is bytes and len(value) >= _LONG_BYTES:
+        return msgpack.ExtType(_BYTES, msgpack.packb((len(value), place(np.frombuffer(value, np.uint8), False))))
+    if not (depth and type(value) in (dict, list) and len(value) <= _RECORD):
+        return value
+    if type(value) is list:
+        return [_long_bytes_placed(item, place, depth - 1) for item in value]
+    return {key: _long_bytes_placed(item, place, depth - 1) for key, item in value.items()}
 
 
 def _extend(place: Place, prepare: Callable[[Any], Any] | None, value: Any) -> Any:
@@ -121,6 +134,9 @@ def _restore(fetch: Fetch, code: int, data: bytes) -> Any:
         dtype = np.dtype(dtype)
         array = fetch(where, math.prod(shape) * dtype.itemsize, False).view(dtype).reshape(shape)
         return array.transpose(axes) if axes else array
+    if code == _BYTES:
+        size, where = msgpack.unpackb(data)
+        return fetch(where, size, False).tobytes()
     if code == _SCALAR:
         dtype, content = msgpack.unpackb(data)
         return np.frombuffer(content, dtype)[0]

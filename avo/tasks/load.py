@@ -23,9 +23,7 @@ from avo.files import Files
 from avo.tasks import attention, catalog
 from avo.tasks.catalog import BUILT_IN
 from avo.tasks.formats.sizes import Sizes
-from avo.tasks.task import Task
-
-_STAND_IN = 'def run(*inputs):\n    raise NotImplementedError("write the kernel here")\n'
+from avo.tasks.task import STAND_IN, Task
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ class Loaded:
         if "seed" in self.task.model_fields_set:
             raise AvoError(f"The task's seed {folder} does not exist. Correct `seed`, or leave it out.")
         note = "This task has no seed: while the code below is unchanged, the judge runs the reference in its place."
-        return {"kernel.py": f"# {note}\n\n{_STAND_IN}".encode()}
+        return {"kernel.py": f"# {note}\n\n{STAND_IN}".encode()}
 
 
 def _lambda_source(code: types.CodeType) -> str:
@@ -80,13 +78,6 @@ def _lambda_source(code: types.CodeType) -> str:
         )
     ]
     return min(map(ast.unparse, around if places else []), key=len)
-
-
-def stands_for_reference(candidate: Files) -> bool:
-    try:
-        return ast.dump(ast.parse(candidate.get("kernel.py", b""))) == ast.dump(ast.parse(_STAND_IN))
-    except (SyntaxError, ValueError, RecursionError):
-        return False
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """What to make faster. docs/tasks.md is the reference."""
 
+import ast
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, InstanceOf, PositiveFloat, mo
 
 Case = Mapping[str, Any]
 ADAPTER = "avo_adapter"
+STAND_IN = 'def run(*inputs):\n    raise NotImplementedError("write the kernel here")\n'
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class Form:
     name: str = "avo"
     entries: tuple[str, ...] = ("kernel.py",)
     """A candidate needs one of these files."""
+    published: str = ""
+    """The task's name in its own set, where a submission has to give it."""
     source: str = ""
     """What the agent is shown as the reference."""
     seed: dict[str, bytes] = field(default_factory=dict)
@@ -96,3 +100,10 @@ class Task(BaseModel):
 
 def label(case: Case) -> str:
     return " ".join(f"{key}={value}" for key, value in case.items()) or "default"
+
+
+def stands_for_reference(candidate: dict[str, bytes]) -> bool:
+    try:
+        return ast.dump(ast.parse(candidate.get("kernel.py", b""))) == ast.dump(ast.parse(STAND_IN))
+    except (SyntaxError, ValueError, RecursionError):
+        return False

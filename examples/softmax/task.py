@@ -1,9 +1,12 @@
+"""A NumPy function. With no seed/ folder, the search starts from `reference`."""
+
 import numpy as np
 
 from avo import Task
 
 
 def inputs(rng, n):
+    """The arguments of one call, all drawn from `rng`."""
     return (rng.standard_normal((n, n), dtype=np.float32),)
 
 

@@ -15,8 +15,8 @@ from avo.judge.profile.findings import Figure, Findings, Roof, changes, number
 from avo.judge.profile.lab import Lab, Unavailable
 from avo.judge.protocol import Measure, Measured, Profile, Profiled, Standing
 from avo.judge.sandbox import Access, Sandbox
-from avo.tasks.load import Loaded, stands_for_reference
-from avo.tasks.task import Case, label
+from avo.tasks.load import Loaded
+from avo.tasks.task import Case, label, stands_for_reference
 
 WORKING, CHAMPION = "working", "champion"
 _KEPT_PROFILES = 8

@@ -19,7 +19,8 @@ _SIGNED = {"inputs": "of either sign"}
 
 BRIEF = """\
 A KernelBench problem on the {device}. In kernel.py, define `ModelNew`, with the arguments and the forward of `Model`. \
-There is no run(). It is built with `ModelNew(*get_init_inputs())` from the same random state as `Model`, so create \
+There is no run(), and KernelBench takes this one file alone. \
+ModelNew is built with `ModelNew(*get_init_inputs())` from the same random state as `Model`, so create \
 the parameters in the same order. Like `Model` it stays in training mode, with gradients off. \
 Outputs must pass allclose(atol=1e-4, rtol=1e-4), and be as close relative to their own size. Inputs of either \
 sign, and 8 times as large, must work too."""

@@ -121,7 +121,7 @@ class Problem:
             ]
             for axes in map(self._axes, self.workloads.values())
         }
-        return sources.adapter("sol", (self._device, len(inputs), shapes))
+        return sources.adapter("sol", (self._device, shapes))
 
 
 def define(file: Path, sizes: Sizes) -> Task:
@@ -131,6 +131,7 @@ def define(file: Path, sizes: Sizes) -> Task:
     compiled = functools.cache(lambda: torch.compile(reference))
     form = Form(
         name="sol",
+        published=definition.name,
         entries=("kernel.py", "solution.json"),
         source=definition.reference,
         seed={"kernel.py": sources.without(definition.reference, [definition.custom_inputs_entrypoint or ""]).encode()},

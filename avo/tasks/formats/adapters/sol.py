@@ -1,7 +1,6 @@
 """Lays out and builds a solution.json, and gives it its outputs where it wants them passed in."""
 
 import importlib
-import inspect
 import json
 import os
 import pickle
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 
 _here, _built = Path(__file__).parent, Path.home() / "solution"
-_device, _input_count, _outputs = pickle.loads(Path(__file__).with_suffix(".pickle").read_bytes())
+_device, _outputs = pickle.loads(Path(__file__).with_suffix(".pickle").read_bytes())
 
 
 def _lay_out(sources: list[dict[str, str]]) -> None:
@@ -44,9 +43,7 @@ def _compile(solution: dict[str, Any]) -> Any:
 def _entry() -> tuple[Any, bool]:
     """The function, and whether it takes its outputs as arguments."""
     if not (_here / "solution.json").exists():
-        function = importlib.import_module("kernel").run
-        needed = [p for p in inspect.signature(function).parameters.values() if p.default is p.empty]
-        return function, sum(p.kind == p.POSITIONAL_OR_KEYWORD for p in needed) > _input_count
+        return importlib.import_module("kernel").run, False
     solution = json.loads((_here / "solution.json").read_bytes())
     if not _built.exists():
         _lay_out(solution["sources"])

@@ -1,0 +1,54 @@
+"""A champion in a form that needs no AVO: a package, its format's own submission, or patches for the user's repo."""
+
+import json
+import shlex
+from contextlib import closing
+from pathlib import Path
+
+from avo import files
+from avo.errors import AvoError
+from avo.export import package, submission
+from avo.lineage import Lineage
+from avo.memory.state import Memory
+from avo.memory.store import Store
+from avo.run import wording
+from avo.run.home import Place
+
+_FIGURES = "FIGURES.md"
+
+
+def export(place: Place, folder: Path) -> str:
+    """Works on a live run too. Returns what to do next."""
+    memory, there = Store(place.memory).memory, shlex.quote(str(folder))
+    seed, champion = memory.version("v0"), memory.version(memory.champion)
+    if not (seed and champion):
+        raise AvoError(f"The journal of {place.name} has lost its versions. `avo verify {place.name}` reads them back.")
+    with closing(Lineage(place.workspace)) as lineage:
+        code = lineage.files(champion.commit)
+        if memory.task.format == "command":
+            if not (content := lineage.patches(seed.commit, champion.commit)):
+                raise AvoError(f"{place.name} has no gain yet, so there are no patches. Let it run longer.")
+            advice = [f"In your repository: git am --keep-cr {shlex.quote(str(folder.resolve()))}/*.patch"]
+        elif memory.task.format == "avo":
+            content, advice = package.assemble(memory, code)
+            advice.append(f"Install and test it: pip install {there} pytest && pytest {there}/tests")
+        else:
+            content, advice = submission.assemble(memory.task, code)
+    files.write_new(folder, content | _figures(memory))
+    advice += [f"Its figures are not verified yet: `avo verify {place.name}` first."] * (not memory.verified)
+    return "\n".join([f"Wrote {memory.champion} of {place.name} to {folder}, with its figures in {_FIGURES}.", *advice])
+
+
+def _figures(memory: Memory) -> files.Files:
+    standing = memory.standing
+    how = "at length, held-out cases included" if memory.verified else "briefly"
+    lines = [f"# {memory.champion} of {memory.task.name}", ""]
+    if standing:
+        table = wording.standing(standing, held_out=True).splitlines()
+        lines += [f"Measured side by side, {how}. Intervals are 95%. v0 is where the search began.", ""]
+        lines += [*(f"    {line}" for line in (*table, "", wording.machine(standing.machine))), ""]
+    else:
+        lines += ["It has not been measured on this task.", ""]
+    lines += ["## Versions", "", *(f"    {wording.entry(version)}" for version in memory.versions)]
+    data = memory.model_dump(mode="json", include={"run", "champion", "verified", "standing", "versions"})
+    return {_FIGURES: "\n".join([*lines, ""]).encode(), "figures.json": json.dumps(data, indent=1).encode()}

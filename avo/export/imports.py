@@ -1,0 +1,65 @@
+"""A candidate's imports: pointing them into a package, and naming what they need."""
+
+import ast
+import sys
+from collections.abc import Collection
+from importlib import metadata
+from importlib.util import decode_source
+
+from avo.files import Files
+
+_ON_A_GPU = {"cuda": "cuda-bindings", "torch": "torch", "triton": "triton"}  # the judge may be on another machine
+
+
+def own_modules(code: Files) -> set[str]:
+    return {name.partition("/")[0].removesuffix(".py") for name in code if name.endswith(".py")} | {"avo"}
+
+
+def _absolute(tree: ast.AST) -> list[ast.Import | ast.ImportFrom]:
+    found = (node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom))
+    return [node for node in found if not getattr(node, "level", 0)]
+
+
+def _modules(node: ast.Import | ast.ImportFrom) -> list[str]:
+    return [node.module or ""] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+
+
+def into_package(source: bytes, package: str, own: Collection[str]) -> bytes:
+    """`avo.native` and the candidate's own modules become the package's. All else stays as it was written."""
+
+    def moved(module: str) -> str:
+        top, dot, rest = module.partition(".")
+        return f"{package}{dot}{rest}" if top == "avo" else f"{package}.{module}"
+
+    def imported(alias: ast.alias) -> str:
+        top = alias.name.partition(".")[0]
+        if top not in own:
+            return f"import {ast.unparse(alias)}"
+        if alias.asname or alias.name == top:
+            return f"import {moved(alias.name)} as {alias.asname or top}"
+        return f"import {moved(alias.name)}; import {moved(top)} as {top}"
+
+    text = decode_source(source)
+    lines = text.encode().split(b"\n")
+    for node in sorted(_absolute(ast.parse(text)), key=lambda node: (node.lineno, node.col_offset), reverse=True):
+        if any(module.partition(".")[0] in own for module in _modules(node)):
+            if isinstance(node, ast.ImportFrom):
+                new = f"from {moved(node.module or '')} import {', '.join(map(ast.unparse, node.names))}"
+            else:
+                new = "; ".join(map(imported, node.names))
+            first, last = node.lineno - 1, (node.end_lineno or 1) - 1
+            lines[first : last + 1] = [
+                lines[first][: node.col_offset] + new.encode() + lines[last][node.end_col_offset :]
+            ]
+    return b"\n".join(lines)
+
+
+def requirements(code: Files, versions: dict[str, str], more: Collection[str]) -> tuple[list[str], list[str]]:
+    """Distributions, and modules whose distribution is unknown. A guess could name a stranger's package."""
+    trees = (ast.parse(content) for name, content in code.items() if name.endswith(".py"))
+    modules = {module.partition(".")[0] for tree in trees for node in _absolute(tree) for module in _modules(node)}
+    known = {module: names[0] for module, names in metadata.packages_distributions().items()} | _ON_A_GPU
+    if cupy := next((name for name in versions if name.startswith("cupy")), None):
+        known["cupy"] = cupy
+    needed = {*modules, *more} - own_modules(code) - sys.stdlib_module_names
+    return sorted({known[module] for module in needed & known.keys()}), sorted(needed - known.keys())

@@ -1,0 +1,278 @@
+"""Small tasks of our own, in each imported format."""
+
+import json
+import textwrap
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+from conftest import avo
+
+from avo.errors import AvoError, UsageError
+from avo.export import submission
+from avo.judge import protocol
+from avo.judge.calls import Source
+from avo.judge.check import Checker
+from avo.judge.faults import Rejected
+from avo.judge.service import Service
+from avo.judge.trial import Trial
+from avo.tasks import catalog
+from avo.tasks.load import load
+
+needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="torch is not installed")
+
+KERNELBENCH = """
+import torch
+import torch.nn as nn
+
+class Model(nn.Module):
+    def __init__(self, features):
+        super(Model, self).__init__()
+        self.linear, self.drop = nn.Linear(features, 8), nn.Dropout(0.25)
+
+    def forward(self, x):
+        return self.drop(self.linear(x.relu())) * SCALE
+
+SCALE = 1.0
+batch_size = 1 << 20
+height, features = 3, 64
+
+def get_inputs():
+    return [torch.rand(batch_size, height, features)]
+
+def get_init_inputs():
+    return [features]
+"""
+ALGOTUNE = """
+import logging
+import numpy as np
+from AlgoTuneTasks.base import register_task, Task
+
+@register_task("ordering")
+class Ordering(Task):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+
+    def generate_problem(self, n, random_seed=1):
+        rng = np.random.default_rng(random_seed)
+        return {"values": rng.integers(9, size=n), "padding": rng.bytes(70_000)}
+
+    def solve(self, problem):
+        return {"order": np.argsort(problem["values"]).tolist(), "echo": problem["padding"][::-1]}
+
+    def is_solution(self, problem, solution):
+        if not (np.diff(problem["values"][solution["order"]]) >= 0).all():
+            logging.error("not ascending")
+            return False
+        return len(set(solution["order"])) == len(problem["values"]) and solution["echo"] == problem["padding"][::-1]
+"""
+GPUMODE = {
+    "shift/task.yml": """
+        files:
+          - {"name": "submission.py", "source": "@SUBMISSION@"}
+          - {"name": "utils.py", "source": "../utils.py"}
+          - {"name": "reference.py", "source": "reference.py"}
+          - {"name": "eval.py", "source": "../eval.py"}
+        description: Add one.
+        tests: [{"size": 5, "seed": 1}, {"size": 5, "seed": 2}, {"size": 9, "seed": 2}]
+        benchmarks: [{"size": 4096, "seed": 3}]
+    """,
+    "shift/task.py": "input_t = tuple",
+    "shift/reference.py": """
+        import torch
+        from utils import make_match_reference
+
+        def generate_input(size, seed):
+            generator = torch.Generator(device="cuda").manual_seed(seed)
+            return torch.randn(size, device='cuda', generator=generator), torch.empty(size, device="cuda")
+
+        def ref_kernel(data):
+            data[1][...] = data[0] + 1
+            return data[1]
+
+        check_implementation = make_match_reference(ref_kernel, rtol=1e-2, atol=1e-8)
+    """,
+    "utils.py": """
+        import torch
+
+        def make_match_reference(reference, **kwargs):
+            return lambda data, output: (torch.allclose(output, reference(data), **kwargs), "not close")
+    """,
+}
+DEFINITION = {
+    "name": "scaled_rows",
+    "axes": {
+        "rows": {"type": "var"},
+        "half": {"type": "const", "value": 100},
+        "width": {"type": "expr", "expression": "2 * half"},
+    },
+    "inputs": {
+        "x": {"shape": ["rows", "width"], "dtype": "float32"},
+        "rstd": {"shape": ["rows", "1"], "dtype": "float32"},
+        "eps": {"shape": None, "dtype": "float32"},
+    },
+    "outputs": {"y": {"shape": ["rows", "width"], "dtype": "float32"}},
+    "reference": "def run(x, rstd, eps):\n    return x * rstd.sqrt() + eps\n",
+}
+WORKLOAD = {"axes": {"rows": 7}, "inputs": {"eps": {"type": "scalar", "value": 0.5}}}
+SOL = {"rows/definition.json": json.dumps(DEFINITION), "rows/workload.jsonl": json.dumps(WORKLOAD) + "\n\n"}
+
+
+@pytest.fixture
+def write(tmp_path):
+    """As Notepad saves them, in an awkward place."""
+    root = tmp_path / "sets é @home"
+
+    def write(content):
+        for name, text in content.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_text(textwrap.dedent(text), encoding="utf-8-sig", newline="\r\n")
+        return root
+
+    return write
+
+
+def loaded(path):
+    return load(catalog.locate(str(path)))
+
+
+def objection(task, change, case=None):
+    """What the judge has against the reference's answer after `change`."""
+    source = Source(task, case or task.cases[0])
+    inputs = source.inputs()
+    try:
+        Checker(source, True).check(inputs, change(task.reference(*inputs), *inputs), second_look=False)
+    except Rejected as error:
+        return error.reason
+    return ""
+
+
+def judged(path, tmp_path, candidate=None):
+    """The task, and the full test of a candidate in a real worker."""
+    request = protocol.Request(task=catalog.locate(str(path)), do=protocol.Describe())
+    service = Service(request, tmp_path, lambda _: None)
+    described = service.answer(request)
+    test = protocol.Test(candidate=candidate or described.seed)
+    return described, service.answer(request.model_copy(update={"do": test}))
+
+
+@needs_torch
+def test_kernelbench_is_fitted_and_its_seed_has_the_same_weights_and_dropout(write, tmp_path):
+    file = write({"1_Small.py": KERNELBENCH}) / "1_Small.py"
+    with pytest.raises(AvoError, match=r"768 MiB a call.*Add @fit"):
+        loaded(f"{file}@device=cuda") and loaded(file)
+    described, tested = judged(f"{file}@fit=0.01,device=cpu", tmp_path)
+    seed = described.seed["kernel.py"]
+    assert b"class ModelNew(" in seed and b"get_inputs" not in seed
+    assert "Sizes differ from the published ones: batch_size=8." in tested.summary
+    assert "judged on the CPU" in tested.summary and "FLAGGED" not in tested.summary
+    assert submission.assemble(described.task, described.seed)[0] == described.seed
+
+
+@needs_torch
+def test_kernelbench_needs_both_checks(write):
+    file = write({"small.py": KERNELBENCH}) / "small.py"
+
+    def task(scale):
+        return loaded(f"{file}@batch_size=4,features=5,SCALE={scale},device=cpu").task
+
+    assert Source(task(1), {}).inputs()[0].shape == (4, 3, 5)
+    assert not objection(task(1), lambda y, x: y * (1 + 2e-5))
+    assert "values are off" in objection(task(1e-6), lambda y, x: y * 0)  # allclose alone would pass it
+    assert "allclose" in objection(task(1e4), lambda y, x: y + 0.01)  # and ours alone would pass this
+    plain = task(1)
+    assert not objection(plain, lambda y, x: plain.reference(x.abs()))
+    assert objection(plain, lambda y, x: plain.reference(x.abs()), plain.checks[0])
+    assert list(plain.baselines) == ["eager", "torch.compile"]
+    assert plain.baselines["eager"](*Source(plain, {}).inputs()).shape == (4, 3, 8)
+    assert any(note.startswith("FLAGGED") for note in Trial(task(0)).notes())
+
+
+def test_an_algotune_solver_is_judged_as_it_is(write, tmp_path):
+    root = write({"Tasks/ordering/ordering.py": ALGOTUNE, "Tasks/ordering/description.txt": "Ordering\n\nSort it."})
+    with pytest.raises(AvoError, match="Add @n=SIZE"):
+        loaded(root / "Tasks/ordering")
+    write({"reports/generation.json": '{"ordering": {"n": 300}}'})
+    task = loaded(root / "Tasks/ordering")
+    assert task.task.cases == [{"n": 300}] and "Sort it." in task.task.brief
+    assert set(catalog.belongings(task.name)[1]) >= {"reports/generation.json", "Tasks/ordering/ordering.py"}
+    assert not objection(task.task, lambda y, p: y | {"order": np.argsort(-p["values"])[::-1]})  # other ties
+    seed = task.seed()["solver.py"].decode()
+    (tmp_path / "theirs.py").write_text(
+        seed.replace("        return {", "        problem['values'] *= 2\n        return {")
+    )
+    (tmp_path / "wrong.py").write_text(seed.replace("argsort(", "argsort(-"))
+    candidates = (tmp_path / "theirs.py", tmp_path / "wrong.py")
+    output = avo("judge", f"{root}/Tasks/ordering@n=50", candidates[1], "--against", candidates[0], "--json", status=1)
+    verdict = json.loads(output)
+    assert verdict["outcome"] == "wrong" and "not ascending" in verdict["reason"]
+    assert verdict["notes"] == ["Sizes differ from the published ones: n=50."]
+
+
+@needs_torch
+def test_a_gpu_mode_submission_may_write_into_its_inputs(write, tmp_path):
+    root = write(GPUMODE)
+    described, tested = judged(f"{root}/shift@device=cpu", tmp_path)
+    assert (described.task.cases, described.task.checks) == (["size=4096"], ["size=5", "size=9"])
+    assert described.task.entry == "submission.py" and not tested.failure
+    task = loaded(f"{root}/shift/task.py@fit,device=cpu").task
+    assert task.cases == [{"size": 9}]
+    assert not objection(task, lambda y, _: y * 1.005)
+    assert "not close" in objection(loaded(f"{root}/shift@device=cpu").task, lambda y, _: y + 0.002)
+
+
+@needs_torch
+def test_a_sol_solution_gets_its_outputs_passed_in(write, tmp_path):
+    folder = write(SOL) / "rows"
+    spec = {"entry_point": "code/mine.py::go"}
+    candidate = {
+        "solution.json": json.dumps({"spec": spec, "sources": [{"path": "code/mine.py"}]}).encode(),
+        "code/mine.py": b"def go(x, rstd, eps, y):\n    y[:] = x * rstd**0.5 + eps\n",
+    }
+    described, tested = judged(f"{folder}@half=150,device=cpu", tmp_path, candidate)
+    assert not tested.failure and "half=150" in tested.summary
+
+    def one_in_a_thousand(outputs, *_):
+        outputs[0][3, 3] += 5  # the format alone lets 1% be anything
+        return outputs
+
+    assert "values are off" in objection(loaded(f"{folder}@device=cpu").task, one_in_a_thousand)
+    strict = WORKLOAD | {"tolerance": {"max_error_cap": 1e-4}}
+    write({"definitions/op/a.json": json.dumps(DEFINITION), "workloads/op/a.jsonl": json.dumps({"workload": strict})})
+    flashinfer = loaded(f"{folder.parent}/definitions/op/a.json@device=cpu").task
+    assert "In y, the largest error" in objection(flashinfer, lambda y, *_: [y[0] + 1e-3])
+    for code, file in ((candidate, "code/mine.py"), (described.seed, "kernel.py")):
+        solution = json.loads(submission.assemble(described.task, code)[0]["solution.json"])
+        assert solution["sources"] == [{"path": file, "content": code[file].decode()}]
+    assert solution["definition"] == "scaled_rows"
+
+
+@needs_torch
+@pytest.mark.parametrize(
+    ("content", "path", "message"),
+    [
+        ({"k.py": KERNELBENCH.replace("get_init_inputs", "other")}, "k.py", "lacks get_init_inputs"),
+        ({"k.py": "My task\n" + KERNELBENCH}, "k.py", "line 1"),
+        ({"k.py": "import absent_package\n" + KERNELBENCH}, "k.py", "needs the package absent_package"),
+        ({"k.py": KERNELBENCH}, "k.py@batchsize=2", "Did you mean batch_size"),
+        ({"k.py": KERNELBENCH}, "k.py@batch_size", "not a list of sizes"),
+        ({"k.py": KERNELBENCH}, "k.py@device=tpu", "cpu or cuda"),
+        ({"t/task.py": "from avo import Task"}, "t@n=3", "takes no @n=3"),
+        ({"a/a.py": ALGOTUNE.replace("is_solution", "other")}, "a@n=3", "lacks is_solution"),
+        (GPUMODE | {"shift/task.yml": "Title\nfiles: []"}, "shift", "is not YAML"),
+        (GPUMODE | {"shift/task.yml": "files: []"}, "shift", "benchmarks: Field required"),
+        (GPUMODE | {"shift/task.yml": "files: []\nbenchmarks: [{}]\nmulti_gpu: true"}, "shift", "several GPUs"),
+        ({name: text for name, text in GPUMODE.items() if name != "utils.py"}, "shift", "utils.py, which does not"),
+        (SOL | {"rows/workload.jsonl": "Workloads\n{}"}, "rows", "line 1, is not JSON"),
+        (SOL | {"rows/workload.jsonl": '{"axes": {}}'}, "rows@fit", "no value for the axis rows"),
+        (SOL | {"rows/definition.json": '{"name": "x"}'}, "rows", "reference: Field required"),
+    ],
+)
+def test_a_mistake_in_a_task_is_named(write, content, path, message):
+    with pytest.raises(AvoError, match=message):
+        loaded(f"{write(content)}/{path}")
+
+
+def test_a_built_in_task_takes_no_sizes():
+    with pytest.raises(UsageError, match="takes no"):
+        catalog.locate("mha_cpu@fit")

@@ -1,0 +1,107 @@
+"""`avo new` with each example, and `avo export`."""
+
+import json
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from conftest import ROOT
+
+from avo import files
+from avo.cli import shipping
+from avo.errors import AvoError, UsageError
+from avo.export import export, imports
+from avo.judge import protocol
+from avo.judge.service import Service
+from avo.run.pack import unpack
+from avo.tasks import catalog
+
+
+def python(*arguments, cwd=None, **env):
+    done = subprocess.run([sys.executable, *arguments], cwd=cwd, env=os.environ | env, capture_output=True, text=True)
+    assert not done.returncode, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("kind", ["numpy", "c", "torch"])
+def test_a_new_task_works_as_it_is(tmp_path, kind):
+    if kind == "torch":
+        pytest.importorskip("torch")
+    shipping.new(tmp_path / "my task é", kind)
+    with pytest.raises(UsageError, match="not an empty folder"):
+        shipping.new(tmp_path / "my task é", kind)
+    request = protocol.Request(task=catalog.locate(str(tmp_path / "my task é")), do=protocol.Describe())
+    service = Service(request, tmp_path, lambda _: None)
+    seed = service.answer(request).seed
+    service.answer(request.model_copy(update={"do": protocol.Prepare()}))
+    assert service.answer(request.model_copy(update={"do": protocol.Test(candidate=seed)})).summary.startswith("Right")
+
+
+@pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
+def test_the_triton_example_compiles(tmp_path):
+    shipping.new(tmp_path / "task", "triton")
+    script = """
+import task, triton
+from seed.kernel import normalise
+from triton.backends.compiler import GPUTarget
+types = {"x": "*bf16", "weight": "*bf16", "out": "*bf16", "width": "i32", "BLOCK": "constexpr"}
+source = triton.compiler.ASTSource(normalise, types, {"BLOCK": task.task.cases[0]["width"]})
+print(triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["ptx"])
+"""
+    assert "rsqrt" in python("-c", script, cwd=tmp_path / "task", TRITON_CACHE_DIR=str(tmp_path))
+
+
+def test_an_exported_kernel_installs_and_passes_its_test_without_avo(home, tmp_path):
+    place, folder, site = unpack(ROOT / "examples/gqa_cpu/run.tar.gz", "gqa"), tmp_path / "out é", tmp_path / "site"
+    assert "from gqa_kernel import run" in export(place, folder)
+    assert json.loads((folder / "figures.json").read_text())["standing"]["over"]["v0"]["speedup"] > 3
+    assert "against SDPA" in (folder / "FIGURES.md").read_text()
+    python("setup.py", "-q", "build_py", "--build-lib", site, cwd=folder)
+    (site / "avo.py").write_text("raise ImportError('the package must not need AVO')")
+    (folder / "tests/test_operator.py").write_text("""
+import pytest
+torch = pytest.importorskip("torch")
+from gqa_kernel.torch_op import attention
+
+def test_operator():
+    q, k = torch.randn(1, 50, 4, 64).transpose(1, 2), torch.randn(1, 2, 50, 64)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, k, is_causal=True, enable_gqa=True)
+    torch.testing.assert_close(torch.ops.gqa_kernel.attention(q, k, k, True), expected)
+    assert attention(q.to("meta"), k.to("meta"), k.to("meta")).shape == q.shape
+    with pytest.raises(ValueError, match="do not fit"):
+        attention(q, k[:, :, :9], k)
+""")
+    alone = {"PYTHONPATH": str(site), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    assert f"{8 + bool(find_spec('torch'))} passed" in python("-m", "pytest", "-q", "tests", cwd=folder, **alone)
+    with (site / "gqa_kernel/kernel.py").open("a") as kernel:
+        kernel.write("\nright = run\nrun = lambda *inputs: right(*inputs) * 1.001\n")
+    with pytest.raises(AssertionError, match="8 failed"):
+        python("-m", "pytest", "-q", "tests/test_kernel.py", cwd=folder, **alone)
+
+
+def test_a_task_of_ones_own_is_exported_with_its_cases(place, tmp_path):
+    export(place, tmp_path / "out")
+    assert "2 passed" in python("-m", "pytest", "-q", cwd=tmp_path / "out", PYTHONPATH=str(tmp_path / "out/src"))
+    with pytest.raises(AvoError, match="not an empty folder"):
+        export(place, tmp_path / "out")
+
+
+def test_imports_are_pointed_into_the_package(tmp_path):
+    kernel = """\ufeffimport os, helper as h  # é\r
+from avo import (\r
+    native,\r
+)\r
+def run():\r
+    import parts.inner, avo.native\r
+    from helper import ONE\r
+    return h.ONE + ONE + parts.inner.TWO + native.FOUR + avo.native.FOUR, os.sep\r
+"""
+    code = {"kernel.py": kernel.encode(), "helper.py": b"ONE = 1", "parts/inner.py": b"import numpy, odd\nTWO = 2"}
+    moved = {name: imports.into_package(data, "fast", imports.own_modules(code)) for name, data in code.items()}
+    files.write(tmp_path / "fast", moved | {"native.py": b"FOUR = 4"})
+    Path(tmp_path, "odd.py").touch()
+    assert python("-c", "from fast.kernel import run; print(run())", cwd=tmp_path) == "(12, '/')\n"
+    assert imports.requirements(code, {}, []) == (["numpy"], ["odd"])
