@@ -1,6 +1,6 @@
 """Lays out and builds a solution.json, and gives it its outputs where it wants them passed in."""
 
-import importlib
+import importlib.util
 import json
 import os
 import pickle
@@ -26,6 +26,13 @@ def _lay_out(sources: list[dict[str, str]]) -> None:
         path.write_text(source["content"], encoding="utf-8")
 
 
+def _import(file: Path) -> Any:
+    spec: Any = importlib.util.spec_from_file_location(file.stem, file)
+    module = sys.modules[file.stem] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 def _compile(solution: dict[str, Any]) -> Any:
     options = solution["spec"].get("compile_options") or {}
     paths = [str(_built / source["path"]) for source in solution["sources"]]
@@ -49,7 +56,7 @@ def _entry() -> tuple[Any, bool]:
         _lay_out(solution["sources"])
     sys.path.insert(0, str(_built))
     file, _, name = solution["spec"]["entry_point"].partition("::")
-    module = importlib.import_module(file[:-3].replace("/", ".")) if file.endswith(".py") else _compile(solution)
+    module = _import(_built / file) if file.endswith(".py") else _compile(solution)
     return getattr(module, name), solution["spec"].get("destination_passing_style", True)
 
 
