@@ -83,7 +83,7 @@ class Story:
         ):
             if event.hours <= self.memory.hours:  # a live run has gone on since its memory was read
                 self._follow(event)
-        self.end = self._now(self.memory.hours)
+        self.end = self._now(self.memory.hours or 1 / 60)  # a new run's lines need some length
         for moments in self._moments.values():
             for index, moment in enumerate(moments, 1):
                 moment.slot += index / (len(moments) + 1)
