@@ -205,6 +205,7 @@ def test_a_signal_stops_a_busy_run_and_says_how_to_resume(place, tmp_path, numbe
             time.sleep(0.02)
         process.send_signal(number)
         assert "Resume with: python -m avo.agent --resume" in process.communicate(timeout=30)[0]
+    assert process.returncode == 130
     assert Store(place.memory).memory.stopped == "Interrupted." and not kill_benchmark.orphans(tmp_path)
 
 

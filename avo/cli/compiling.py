@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from avo.cli.judging import _candidate
+from avo.cli.judging import read_candidate
 from avo.cli.options import AllowRead, JudgeVia, TaskName
 from avo.judge.transports import Route
 from avo.tasks import catalog
@@ -36,7 +36,7 @@ def compile(
         judge_for(source, home(), screen.progress, allow_read or (), Route(via)) as judge,
     ):
         described = judge.ask(Describe())
-        offered = [(path.resolve().name, _candidate(path, described.task)) for path in candidates or []]
+        offered = [(path.resolve().name, read_candidate(path, described.task)) for path in candidates or []]
         for number, (name, candidate) in enumerate(offered or [("seed", described.seed)], 1):
             built = judge.ask(Compile(candidate=candidate))
             lines, failed = [f"{name}: {built.report or 'nothing to build'}"], failed or not built.ok

@@ -1,6 +1,7 @@
 """Commands that need no run."""
 
 import json
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -47,8 +48,8 @@ def judge(
         judge_for(source, home(), screen.progress, allow_read or (), Route(via, ray)) as judging,
     ):
         described = judging.ask(Describe())
-        seed, offered = described.seed, [(str(path), _candidate(path, described.task)) for path in candidates or []]
-        opponent = _candidate(against, described.task) if against else None
+        seed, offered = described.seed, [(str(path), read_candidate(path, described.task)) for path in candidates or []]
+        opponent = read_candidate(against, described.task) if against else None
         machine = judging.ask(Prepare())
         screen.say(f"device: {machine.device}\nsandbox: {machine.sandbox}", "dim")
         if opponent is not None and (failure := judging.ask(Test(candidate=opponent)).failure):
@@ -71,11 +72,19 @@ def judge(
     raise typer.Exit(int(failed))
 
 
-def _candidate(path: Path, task: "TaskInfo") -> files.Files:
+def read_candidate(path: Path, task: "TaskInfo") -> files.Files:
     if path.is_dir() and task.editable:
-        names = [name for name in repo.listing(path) if repo.matches(name, task.editable)]
-        return files.snapshot(path, only={str(part) for name in names for part in (name, *Path(name).parents)})
+        listed = repo.listing(path)
+        whole, refused = files.gather(path, only=_with_folders(listed))
+        if not refused:  # the judge names any edit outside the task's paths
+            return whole
+        print(printable(f"Of {path}, only what may change is looked at, since {refused[0]}."), file=sys.stderr)
+        return files.snapshot(path, only=_with_folders([name for name in listed if repo.matches(name, task.editable)]))
     return files.snapshot(path, "solution.json" if task.format == "sol" and path.suffix == ".json" else task.entry)
+
+
+def _with_folders(names: list[str]) -> set[str]:
+    return {str(part) for name in names for part in (name, *Path(name).parents)}
 
 
 def tasks() -> None:

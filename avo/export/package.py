@@ -96,7 +96,7 @@ def assemble(memory: Memory, code: Files) -> tuple[Files, list[str]]:
     inner["native.py"] = native_module()
     if attention:
         inner["torch_op.py"] = template("torch_op.py")
-    settings = {"package": package, "task": task_file, "device": task.device, "build": plan}
+    settings: dict[str, Any] = {"package": package, "task": task_file, "device": task.device, "build": plan}
     if attention:
         settings["grouped"] = catalog.BUILT_IN[memory.source].grouped
     inner["export.json"] = json.dumps(settings, indent=1).encode()

@@ -31,7 +31,7 @@ def run(action: Shell, sandbox: Sandbox, access: Access, public: files.Files, bu
             (folder / name).symlink_to(action.workspace / name)
         access = replace(
             access,
-            read=[*access.read, action.workspace, *filter(None, [build])],
+            read=[*access.read, action.workspace, (action.workspace / ".git").resolve(), *filter(None, [build])],
             write=[folder, scratch],
             shown={folder / files.KNOWLEDGE / name: path for name, path in action.knowledge.items()},
             env=access.env | _GIT | {"AVO_BUILD": str(build or "")},

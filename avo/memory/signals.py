@@ -40,7 +40,7 @@ class Signals(BaseModel):
 
     def see(self, event: events.Event) -> None:
         match event:
-            case events.Replied():
+            case events.Replied() if not event.order:
                 self.streaks.steps_without_evaluation += 1
                 gave_up = event.stop == "done" and not event.calls
                 self.streaks.steps_without_call = self.streaks.steps_without_call + 1 if gave_up else 0

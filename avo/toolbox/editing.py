@@ -41,7 +41,8 @@ def _file(run: Run, path: str, to_write: bool = False) -> Iterator[Path]:
             raise Refused(f"{path} is not a plain file.")
         yield found
     except FileNotFoundError:
-        raise Refused(f"{path} does not exist. {_hint(root)}") from None
+        rest = ". The rest of the project is in the shell." * run.memory.task.by_command
+        raise Refused(f"{path} does not exist. {_hint(root)}{rest}") from None
     except (OSError, ValueError, RuntimeError) as error:
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             raise

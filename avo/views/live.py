@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Self
+from typing import Protocol, Self
 
 from rich.console import Console
 from rich.status import Status
@@ -12,7 +12,6 @@ from rich.text import Text
 from avo.memory import events
 from avo.memory.state import Memory
 from avo.run import wording
-from avo.run.run import Run
 from avo.text import one_line, printable, shorten
 
 PROJECT_AFTER_HOURS = 10 / 60
@@ -80,8 +79,20 @@ def projection(memory: Memory) -> str:
     return f"heading for {form.format(min(totals))}" if totals else f"{form.format(used / memory.hours * 24)} a day"
 
 
+class Progressing(Protocol):
+    """A run, or one that is followed from outside."""
+
+    @property
+    def memory(self) -> Memory: ...
+
+    @property
+    def hours(self) -> float: ...
+
+    def hours_left(self) -> float | None: ...
+
+
 class Reporter:
-    def __init__(self, run: Run, screen: Screen) -> None:
+    def __init__(self, run: Progressing, screen: Screen) -> None:
         self._run, self._screen = run, screen
 
     def __call__(self, event: events.Event) -> None:

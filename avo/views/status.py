@@ -36,6 +36,7 @@ def as_json(place: Place) -> dict[str, Any]:
         "metric": memory.task.metric,
         "score": memory.standing.scores.get(memory.champion) if memory.standing else None,
         "model": memory.sitting and memory.sitting.model,
+        "method": memory.sitting and memory.sitting.method,
         "attempts": memory.attempt_count,
         "cache_hit_rate": memory.usage.hit_rate,
         "signals": memory.signals.model_dump(exclude={"recent_calls", "last_change"}),
@@ -57,10 +58,11 @@ def result(memory: Memory) -> str:
 
 def one(place: Place) -> str:
     memory = Store(place.memory).memory
+    sitting = memory.sitting
     used = [f"{memory.steps} steps", f"{memory.attempt_count} attempts", f"{len(memory.versions)} versions"]
     lines = [
         f"{memory.run}: {place.workspace}",
-        f"task {memory.source}" + (f", model {memory.sitting.model}" if memory.sitting else ""),
+        f"task {memory.source}" + (f", method {sitting.method}, model {sitting.model}" if sitting else ""),
         " · ".join(filter(None, [*used, spend(memory), projection(memory), f"{duration(memory.hours)} used"])),
         result(memory),
         _state(place, memory),

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import cast
 
 from pydantic import ValidationError
 
@@ -11,7 +10,6 @@ from avo.memory import events
 from avo.memory.store import Store
 from avo.run import wording
 from avo.run.home import Place
-from avo.run.run import Run
 from avo.views import status
 from avo.views.live import Reporter, Screen, duration, spend
 
@@ -61,7 +59,7 @@ class Follower:
 def watch(place: Place, screen: Screen, stay: bool) -> None:
     """Unless it is to `stay`, it ends when no process is at work on the run."""
     follower = Follower(place)
-    report = Reporter(cast(Run, follower), screen)
+    report = Reporter(follower, screen)
     screen.say(status.one(place) + "\n")
     for attempt in follower.memory.attempts[-_RECENT_ATTEMPTS:]:
         screen.say(f"     {wording.entry(attempt)}", "dim")

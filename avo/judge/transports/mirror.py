@@ -40,7 +40,7 @@ def in_scratch(name: str) -> bool:
 def listing(root: Path) -> Listing:
     found: Listing = {}
     for top in (".git", files.SCRATCH):
-        for parent, _, names in () if (root / top).is_symlink() else os.walk(root / top):
+        for parent, _, names in () if top != ".git" and (root / top).is_symlink() else os.walk(root / top):
             for path in (os.path.join(parent, name) for name in names):
                 name = path[len(str(root)) + 1 :]
                 if (top == ".git" or in_scratch(name)) and name.isprintable() and os.access(path, os.R_OK):

@@ -31,7 +31,7 @@ def require(holder: object, names: Collection[str], file: object) -> None:
 def without(source: str, names: Collection[str]) -> str:
     """Less those functions, methods and assignments of these names that nothing else in it uses."""
     tree, lines = ast.parse(source), source.split("\n")
-    scopes = [tree, *(node for node in tree.body if isinstance(node, ast.ClassDef))]
+    scopes: list[ast.Module | ast.ClassDef] = [tree, *(node for node in tree.body if isinstance(node, ast.ClassDef))]
     cut = {node: name for scope in scopes for node in scope.body if (name := _defined(node)) in names}
     inside = {inner for node in cut for inner in ast.walk(node)}
     used = {getattr(node, "id", None) or getattr(node, "attr", None) for node in set(ast.walk(tree)) - inside}
