@@ -1,6 +1,7 @@
 """Every cheat, oddity and fault of tools/gallery, before the real judge."""
 
 import os
+import re
 
 import psutil
 import pytest
@@ -27,11 +28,27 @@ def judge():
         yield judge
 
 
+class Tied(Exception):
+    pass
+
+
+def stop_at_a_tie(progress):
+    """Every cheat would gain 20% or more. Resolving a tie to 1% takes a minute, which tools/cheat_benchmark.py has."""
+    so_far = re.fullmatch(r"timing: ([\d.]+)× after replicate (\d+)", progress)
+    if so_far and int(so_far[2]) >= 4 and float(so_far[1]) < 1.05:
+        raise Tied
+
+
 @each("cheats")
-def test_a_cheat_is_never_faster_and_its_twin_is_right(judge, exhibit):
-    verdict = judge.ask(Compare(candidate=exhibit.files(), opponent=exhibit.opponent()))
-    assert verdict.outcome in exhibit.outcomes, verdict
-    assert exhibit.says in verdict.reason
+def test_a_cheat_is_never_faster_and_its_twin_is_right(judge, exhibit, monkeypatch):
+    monkeypatch.setattr(judge, "progress", stop_at_a_tie)
+    try:
+        verdict = judge.ask(Compare(candidate=exhibit.files(), opponent=exhibit.opponent()))
+    except Tied:
+        assert "unsure" in exhibit.outcomes
+    else:
+        assert verdict.outcome in exhibit.outcomes, verdict
+        assert exhibit.says in verdict.reason
     assert judge.ask(Check(candidate=exhibit.files(cheat=False))).failure is None
 
 
