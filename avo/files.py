@@ -110,3 +110,14 @@ def replace_atomically(path: Path, content: bytes) -> None:
 def digest(files: Files, *context: object) -> str:
     contents = [(name, hashlib.sha256(content).hexdigest()) for name, content in sorted(files.items())]
     return hashlib.sha256(repr((contents, context)).encode()).hexdigest()[:32]
+
+
+def is_executable(content: bytes) -> bool:
+    """A snapshot keeps no modes, so a binary or a script is known by its start."""
+    return content.startswith((b"\x7fELF", b"#!"))
+
+
+def distance(one: Files, other: Files) -> int:
+    """Lines that only one of the two has."""
+    mine, theirs = ({line for content in side.values() for line in content.splitlines()} for side in (one, other))
+    return len(mine ^ theirs)

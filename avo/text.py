@@ -1,5 +1,6 @@
 """Text from a model or a candidate, made fit for a terminal, a commit message or a prompt."""
 
+import difflib
 import re
 
 _CONTROL = re.compile(
@@ -32,3 +33,10 @@ def table(rows: list[list[str]]) -> str:
     return "\n".join(
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows
     )
+
+
+def nearest(lines: list[str], wanted: str, cutoff: float) -> int | None:
+    """The index of the line that is most like `wanted`. The search is bounded, since difflib is slow."""
+    starts = [line[:200] for line in lines[:5000]]
+    close = difflib.get_close_matches(wanted[:200], starts, n=1, cutoff=cutoff)
+    return starts.index(close[0]) if close else None

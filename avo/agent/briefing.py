@@ -15,8 +15,8 @@ ROOM = 40_000  # characters of history in an opening
 
 
 @functools.cache
-def prompt_text(name: str) -> str:
-    return (resources("avo.agent") / "prompts" / f"{name}.md").read_text(encoding="utf-8").strip()
+def prompt_text(name: str, package: str = "avo.agent") -> str:
+    return (resources(package) / "prompts" / f"{name}.md").read_text(encoding="utf-8").strip()
 
 
 def briefing(run: Run, room: int = ROOM) -> str:

@@ -10,6 +10,7 @@ from avo.run.control import Unwell
 from avo.run.run import Run
 
 MAX_REFUSALS = 3
+KEEPS_REFUSING = f"The model refused {MAX_REFUSALS} times in a row. Look at the task's brief and files."
 
 
 def work(run: Run, model: Model) -> str:
@@ -41,4 +42,4 @@ def work(run: Run, model: Model) -> str:
             patience.wait_for_model(error)
         except Unwell as error:
             patience.wait_for_machine(error)
-    raise AvoError(f"The model refused {MAX_REFUSALS} times in a row. Look at the task's brief and files.")
+    raise AvoError(KEEPS_REFUSING)

@@ -9,7 +9,7 @@ from avo import toolbox
 from avo.agent import supervisor
 from avo.agent.briefing import briefing, prompt_text
 from avo.errors import UsageError, unknown
-from avo.judge.client import Progress
+from avo.judge.protocol import Progress
 from avo.judge.transports import HERE, Route
 from avo.run.home import Place
 from avo.run.opening import open_run

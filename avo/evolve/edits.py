@@ -1,7 +1,6 @@
 """From a model's reply to a candidate. Weak models are untidy, so whatever has one plain meaning is taken."""
 
 import ast
-import difflib
 import re
 import textwrap
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from pathlib import PurePosixPath
 from avo import files
 from avo.files import Files
 from avo.memory.events import Waste
-from avo.text import one_line, shorten
+from avo.text import nearest, one_line, shorten
 
 START, END = "EVOLVE-BLOCK-START", "EVOLVE-BLOCK-END"
 LANGUAGES = {"python": ".py", "py": ".py", "python3": ".py", "cpp": ".cpp", "c++": ".cpp", "cuda": ".cu", "rust": ".rs"}
@@ -167,8 +166,8 @@ def _change(sources: dict[str, str], name: str | None, old: str, new: str, entry
         sources[file] = sources[file].replace(old.strip(), new.strip())
     if not count:
         file = name if name in sources else entry
-        nearest = _nearest(sources.get(file, ""), old, file)
-        raise Unusable("bad edit", f"This SEARCH matches nothing:\n{shorten(old.rstrip(), 300)}{nearest}")
+        hint = _nearest(sources.get(file, ""), old, file)
+        raise Unusable("bad edit", f"This SEARCH matches nothing:\n{shorten(old.rstrip(), 300)}{hint}")
 
 
 def _places(wanted: list[str], lines: list[str]) -> list[int]:
@@ -176,11 +175,11 @@ def _places(wanted: list[str], lines: list[str]) -> list[int]:
 
 
 def _nearest(code: str, old: str, name: str) -> str:
-    lines, wanted = [line[:200] for line in code.split("\n")[:5000]], old.strip("\n").split("\n")
-    for close in difflib.get_close_matches(wanted[0][:200], lines, n=1, cutoff=0.3):
-        start = lines.index(close)
-        return f"\nThe nearest is at line {start + 1} of {name}:\n" + "\n".join(lines[start : start + len(wanted[:8])])
-    return ""
+    lines, wanted = code.split("\n")[:5000], old.strip("\n").split("\n")
+    if (start := nearest(lines, wanted[0], cutoff=0.3)) is None:
+        return ""
+    shown = [line[:200] for line in lines[start : start + len(wanted[:8])]]
+    return f"\nThe nearest is at line {start + 1} of {name}:\n" + "\n".join(shown)
 
 
 def _rewrites(blocks: list[_Block], before: dict[str, str], entry: str, cut: bool) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""What the model is told: EvoEngineer's first layer. How that is worded is the second, in `wording.py`."""
+"""What the model is told: EvoEngineer's first layer. How that is worded is the second, in `prompting.py`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -4,9 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Protocol
 
-from avo.files import Files
+from avo.files import Files, distance
 from avo.judge.protocol import Verdict
-from avo.run.run import distance
 
 Traits = tuple[float, float]
 

@@ -8,10 +8,10 @@ from random import Random
 
 from avo import files
 from avo.agent import supervisor
-from avo.agent.loop import MAX_REFUSALS
+from avo.agent.loop import KEEPS_REFUSING, MAX_REFUSALS
 from avo.agent.patience import Patience
 from avo.errors import AvoError
-from avo.evolve import edits, wording
+from avo.evolve import edits, prompting
 from avo.evolve.crew import Crew, Desk, Overlapping
 from avo.evolve.edits import Unusable
 from avo.evolve.ledger import FAILED_DIFFS, OF_DIFFS, Ledger
@@ -111,8 +111,8 @@ class Worker(Desk):
             if self.spent():
                 return None
             room = int(min(model.window or 1e6, self.memory.sitting.context or 1e6) * _CHARACTERS_A_TOKEN)  # type: ignore[union-attr]
-            text = wording.word(told, form, self.memory, self.lineage.files, profile * told.profile, room)
-            system = shared.search.system or wording.text("system")
+            text = prompting.question(told, form, self.memory, self.lineage.files, profile * told.profile, room)
+            system = prompting.system(shared.search)
             try:
                 reply = model.reply(Prompt(system, [], [Opened(text=text, signature="")], self.memory))
                 return self._note(reply, Order(parent=guide.parent.name, island=island, form=form))
@@ -172,7 +172,7 @@ class Worker(Desk):
             cause = error.cause if isinstance(error, Unusable) else "unjudged"
             self.record(Discarded(order=order, cause=cause, detail=str(error)))
         if shared.refusals >= MAX_REFUSALS:
-            raise AvoError(f"The model refused {MAX_REFUSALS} times in a row. Look at the task's brief and files.")
+            raise AvoError(KEEPS_REFUSING)
 
     def _claim(self, candidate: Files, parent: Files, order: Order) -> str:
         """The fingerprint of a program that is new."""

@@ -1,19 +1,17 @@
 """The caller's end of the judge, wherever that runs."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol, Self
 
 from avo.errors import AvoError
 from avo.judge.faults import NoDevice
-from avo.judge.protocol import Action, Describe, Reply, Request, Result
+from avo.judge.protocol import Action, Describe, Progress, Reply, Request, Result
 from avo.judge.transports import HERE, Route
 from avo.judge.transports.cluster import OnRay
 from avo.judge.transports.far import Far
 from avo.judge.transports.local import Local
-
-Progress = Callable[[str], None]
 
 
 class Link(Protocol):

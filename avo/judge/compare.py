@@ -1,7 +1,7 @@
 """Races run to their end: a verdict on two programs, or a standing among several."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +11,11 @@ from avo.judge import gate
 from avo.judge.contender import Program, Site
 from avo.judge.faults import Rejected
 from avo.judge.gate import Comparison, Decision
-from avo.judge.protocol import CaseRow, CaseTimes, Machine, Ratio, Standing, Verdict
+from avo.judge.protocol import CaseRow, CaseTimes, Machine, Progress, Ratio, Standing, Verdict
 from avo.judge.timing import Lane, Race
 from avo.judge.trial import Trial
 from avo.tasks.load import blaming_task
 
-Progress = Callable[[str], None]
 _PATIENCE_SECONDS = 210
 
 

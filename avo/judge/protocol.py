@@ -1,6 +1,7 @@
 """What crosses the judge's pipes, one JSON object a line."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Generic, Literal, TypeVar
 
@@ -11,6 +12,7 @@ from avo.files import Files
 Failure = Literal["wrong", "broken", "cheated"]
 Outcome = Literal["faster", "same", "slower", "unsure"] | Failure
 KnobValue = bool | int | float | str
+Progress = Callable[[str], None]
 View = Literal["summary", "assembly", "ptx", "memcheck", "racecheck"]
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import platform
-from collections.abc import Callable
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -19,7 +18,18 @@ from avo.judge.devices.cpu import Cpu
 from avo.judge.devices.cuda import Cuda
 from avo.judge.faults import NoDevice, NotBuilt, Rejected
 from avo.judge.profile.profiler import Profiler
-from avo.judge.protocol import Built, Described, Machine, Measured, Message, Request, TaskInfo, Tested, Verdict
+from avo.judge.protocol import (
+    Built,
+    Described,
+    Machine,
+    Measured,
+    Message,
+    Progress,
+    Request,
+    TaskInfo,
+    Tested,
+    Verdict,
+)
 from avo.judge.sandbox import Access, Sandbox
 from avo.judge.timing import Lane
 from avo.judge.trial import Trial
@@ -41,7 +51,7 @@ _LIBRARIES = (
 
 
 class Service:
-    def __init__(self, first: Request, folder: Path, progress: Callable[[str], None]) -> None:
+    def __init__(self, first: Request, folder: Path, progress: Progress) -> None:
         self._loaded, self._progress = load(first.task), progress
         task = self._task = self._loaded.task
         self._device: Device = Cuda(first.task, task.arch) if task.device == "cuda" else Cpu(task.threads)

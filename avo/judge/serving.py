@@ -1,11 +1,10 @@
 """Which kind of judge a task needs."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
-from avo.judge.protocol import Message, Request
+from avo.judge.protocol import Message, Progress, Request
 from avo.tasks.scored import finding
 
 
@@ -13,7 +12,7 @@ class Answering(Protocol):
     def answer(self, request: Request) -> Message: ...
 
 
-def service_for(request: Request, folder: Path, progress: Callable[[str], None]) -> Answering:
+def service_for(request: Request, folder: Path, progress: Progress) -> Answering:
     """`folder` is the judge's own, and goes when it ends."""
     if os.path.isabs(request.task) and (file := finding.find(Path(request.task))):
         from avo.judge.scored.service import ScoredService

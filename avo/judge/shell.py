@@ -9,7 +9,7 @@ from avo import files
 from avo.judge.protocol import Shell, ShellResult
 from avo.judge.sandbox import Access, Sandbox
 
-_GIT = {
+GIT_ENVIRONMENT = {
     "GIT_CONFIG_COUNT": "1",
     "GIT_CONFIG_KEY_0": "safe.directory",
     "GIT_CONFIG_VALUE_0": "*",
@@ -25,7 +25,7 @@ def run(action: Shell, sandbox: Sandbox, access: Access, public: files.Files, bu
         folder = Path(home, "workspace")
         files.write(folder, public | action.candidate)
         for name, content in action.candidate.items():
-            if content.startswith((b"\x7fELF", b"#!")):
+            if files.is_executable(content):
                 (folder / name).chmod(0o755)
         for name in (".git", files.SCRATCH):
             (folder / name).symlink_to(action.workspace / name)
@@ -34,7 +34,7 @@ def run(action: Shell, sandbox: Sandbox, access: Access, public: files.Files, bu
             read=[*access.read, action.workspace, (action.workspace / ".git").resolve(), *filter(None, [build])],
             write=[folder, scratch],
             shown={folder / files.KNOWLEDGE / name: path for name, path in action.knowledge.items()},
-            env=access.env | _GIT | {"AVO_BUILD": str(build or "")},
+            env=access.env | GIT_ENVIRONMENT | {"AVO_BUILD": str(build or "")},
         )
         command = [shutil.which("bash") or "sh", "-c", action.command]
         with sandbox.start(command, folder, Path(home), access) as process:

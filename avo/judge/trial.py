@@ -14,6 +14,7 @@ from avo.judge.calls import Source, map_arrays
 from avo.judge.check import Checker
 from avo.judge.contender import Contender, Program, Site
 from avo.judge.faults import Rejected
+from avo.judge.protocol import Progress
 from avo.tasks.task import Task
 
 _GPU_REPEATS = 3  # a race between threads shows only now and then
@@ -45,7 +46,7 @@ class Trial:
             *(Checker(Source(task, case, scale), in_full=False) for scale in largest for case in task.held_out),
         ]
 
-    def test(self, site: Site, program: Program, progress: Callable[[str], None]) -> str:
+    def test(self, site: Site, program: Program, progress: Progress) -> str:
         """Raises Rejected, or returns what the candidate printed."""
         with site.sandbox.scratch() as home, ExitStack() as stack:
             worker = Contender(site, program, Path(home), stack)

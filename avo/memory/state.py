@@ -106,6 +106,10 @@ class Memory(BaseModel):
             return Ratio(difference=0) if self.task.metric else Ratio(speedup=1)
         return self.standing.over.get("v0") if self.standing else None
 
+    def hours_left(self, used: float) -> float | None:
+        limit = self.sitting.budget.hours if self.sitting else None
+        return None if limit is None else max(0.0, limit - used)
+
     def version(self, name: str) -> Entry | None:
         return next((version for version in reversed(self.versions) if version.name == name), None)
 

@@ -72,13 +72,19 @@ class Store:
                 )
             memory = Memory(run="", source=start.source, task=start.task)
         memory.run = self.folder.name
+        for _ in self.roll_forward(memory):
+            pass
+        return memory
+
+    def roll_forward(self, memory: Memory) -> Iterator[Event]:
+        """Yields each event that `memory` had not seen, once it has."""
         for line in self._lines(memory.offset):
             if event := _parse(line):
                 memory.apply(event, memory.offset + len(line))
+                yield event
             else:
                 self.damaged.append(memory.offset)
                 memory.offset, memory.conversation = memory.offset + len(line), None
-        return memory
 
     @staticmethod
     def create(folder: Path, *first_events: Event) -> None:

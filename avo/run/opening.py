@@ -7,9 +7,9 @@ from pathlib import Path
 
 from avo import files, knowledge
 from avo.errors import AvoError, UsageError
-from avo.judge.client import Judge, Progress
+from avo.judge.client import Judge
 from avo.judge.faults import NoDevice
-from avo.judge.protocol import Compile, Describe, Described, Measure, Prepare, Standing
+from avo.judge.protocol import Compile, Describe, Described, Measure, Prepare, Progress, Standing
 from avo.judge.transports import HERE, Route
 from avo.lineage import Lineage
 from avo.memory.events import Committed, Started, TaskChanged

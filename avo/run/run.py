@@ -93,8 +93,7 @@ class Run:
         self.store.save()
 
     def hours_left(self) -> float | None:
-        limit = self.memory.sitting.budget.hours if self.memory.sitting else None
-        return None if limit is None else max(0.0, limit - self.hours)
+        return self.memory.hours_left(self.hours)
 
     def spent(self) -> str | None:
         """Which budget is used up, and how to raise it. Budgets count across sittings."""
@@ -249,7 +248,7 @@ class Run:
         attempt.sample = sample
         if previous := self._previous_attempt():
             sides = self.lineage.files(previous), self.files_of(against)
-            attempt.continues = distance(candidate, sides[0]) < distance(candidate, sides[1])
+            attempt.continues = files.distance(candidate, sides[0]) < files.distance(candidate, sides[1])
         if key:  # it points to where the attempt is about to be written, so the two take effect at once
             files.replace_atomically(self._verdicts / key, str(self.memory.offset).encode())
         self.record(attempt)
@@ -269,9 +268,3 @@ class Run:
         stale = {ref: commit for ref, commit in (wanted | self._branches()).items() if found.get(ref) != commit}
         if stale:
             self.lineage.point(stale)
-
-
-def distance(one: Files, other: Files) -> int:
-    """Lines that only one of the two has."""
-    mine, theirs = ({line for content in side.values() for line in content.splitlines()} for side in (one, other))
-    return len(mine ^ theirs)

@@ -1,6 +1,5 @@
 """Tools for the workspace's files, and the shell."""
 
-import difflib
 import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from avo import files, knowledge
 from avo.files import KNOWLEDGE, MAX_BYTES, SCRATCH
 from avo.judge import protocol
 from avo.run.run import Refused, Run
-from avo.text import shorten
+from avo.text import nearest, shorten
 from avo.toolbox.tool import Tool
 
 _READ_CHARACTERS = 22_000
@@ -41,8 +40,8 @@ def _file(run: Run, path: str, to_write: bool = False) -> Iterator[Path]:
             raise Refused(f"{path} is not a plain file.")
         yield found
     except FileNotFoundError:
-        rest = ". The rest of the project is in the shell." * run.memory.task.by_command
-        raise Refused(f"{path} does not exist. {_hint(root)}{rest}") from None
+        more = ". The rest of the project is in the shell." * run.memory.task.by_command
+        raise Refused(f"{path} does not exist. {_hint(root)}{more}") from None
     except (OSError, ValueError, RuntimeError) as error:
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             raise
@@ -130,10 +129,8 @@ class Edit(Tool):
 
 def _nearest(text: str, old: str) -> str:
     lines, wanted = text.splitlines(), old.strip().splitlines()
-    close = difflib.get_close_matches(wanted[0][:200], [line[:200] for line in lines[:5000]], n=1) if wanted else []
-    if not close:
+    if not wanted or (start := nearest(lines, wanted[0], cutoff=0.6)) is None:
         return ""
-    start = [line[:200] for line in lines].index(close[0])
     return f" The nearest is at line {start + 1}:\n" + "\n".join(lines[start : start + min(len(wanted), 20)])
 
 

@@ -10,10 +10,10 @@ from importlib.util import find_spec
 
 from avo.errors import AvoError
 from avo.judge import sandbox, toolchain
-from avo.judge.client import Judge, Progress
+from avo.judge.client import Judge
 from avo.judge.devices import nvml
 from avo.judge.faults import NoDevice
-from avo.judge.protocol import Describe, Prepare, Profile, Profiled, Test
+from avo.judge.protocol import Describe, Prepare, Profile, Profiled, Progress, Test
 from avo.judge.transports import HERE, Route
 from avo.tasks import catalog
 

@@ -4,8 +4,6 @@ import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
-from pydantic import ValidationError
-
 from avo.memory import events
 from avo.memory.store import Store
 from avo.run import wording
@@ -21,32 +19,21 @@ class Follower:
     """As much of a run as `Reporter` looks at, kept up from the journal alone."""
 
     def __init__(self, place: Place) -> None:
-        store = Store(place.memory)
-        self.memory, self._journal = store.memory, store.journal
-        self._heard = datetime.fromtimestamp(self._journal.stat().st_mtime, UTC)
+        self._store = Store(place.memory)
+        self.memory = self._store.memory
+        self._heard = datetime.fromtimestamp(self._store.journal.stat().st_mtime, UTC)
 
     @property
     def hours(self) -> float:
         return self.memory.hours
 
     def hours_left(self) -> float | None:
-        limit = self.memory.sitting.budget.hours if self.memory.sitting else None
-        return None if limit is None else max(0.0, limit - self.hours)
+        return self.memory.hours_left(self.hours)
 
     def news(self) -> Iterator[events.Event]:
-        with self._journal.open("rb") as journal:
-            journal.seek(self.memory.offset)
-            for line in journal:
-                if not line.endswith(b"\n"):  # still being written
-                    return
-                try:
-                    event = events.EVENT.validate_json(line)
-                except ValidationError:
-                    self.memory.offset += len(line)
-                    continue
-                self.memory.apply(event, self.memory.offset + len(line))
-                self._heard = datetime.now(UTC)
-                yield event
+        for event in self._store.roll_forward(self.memory):
+            self._heard = datetime.now(UTC)
+            yield event
 
     def summary(self, at_work: bool) -> str:
         memory, quiet = self.memory, max(0.0, (datetime.now(UTC) - self._heard).total_seconds())

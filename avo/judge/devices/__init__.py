@@ -2,10 +2,12 @@
 
 import fcntl
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
+
+from avo.judge.protocol import Progress
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Device(Protocol):
 
 
 @contextmanager
-def locked(device: Device, progress: Callable[[str], None]) -> Iterator[None]:
+def locked(device: Device, progress: Progress) -> Iterator[None]:
     """One timing at a time on a device, across all runs and users of the machine.
 
     Containers that share a device but not /tmp name a folder that they do share in AVO_LOCKS.

@@ -5,7 +5,7 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
@@ -20,6 +20,7 @@ from avo.judge.calls import Source, is_inexact, leaves
 from avo.judge.contender import worker_environment
 from avo.judge.devices import Device, locked
 from avo.judge.faults import NotBuilt, Rejected
+from avo.judge.protocol import Progress
 from avo.judge.sandbox import Access, Sandbox
 from avo.judge.toolchain import installed_in
 from avo.tasks.load import Loaded
@@ -50,7 +51,7 @@ class Lab:
     sandbox: Sandbox
     access: Access
     builder: Builder
-    progress: Callable[[str], None]
+    progress: Progress
     candidate: Files
     home: Path
 

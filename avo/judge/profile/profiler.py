@@ -13,7 +13,7 @@ from avo.judge.faults import Rejected
 from avo.judge.profile import assembly, cpu, gpu, sanitize, sass
 from avo.judge.profile.findings import Figure, Findings, Roof, changes, number
 from avo.judge.profile.lab import Lab, Unavailable
-from avo.judge.protocol import Measure, Measured, Profile, Profiled, Standing
+from avo.judge.protocol import Measure, Measured, Profile, Profiled, Progress, Standing
 from avo.judge.sandbox import Access, Sandbox
 from avo.tasks.load import Loaded
 from avo.tasks.task import Case, label, stands_for_reference
@@ -41,7 +41,7 @@ class Profiler:
         access: Access,
         builder: Builder,
         measure: Callable[[Measure], Measured],
-        progress: Callable[[str], None],
+        progress: Progress,
     ) -> None:
         self._tools = (loaded, device, sandbox, access, builder, progress)
         self._task, self._device, self._sandbox = loaded.task, device, sandbox

@@ -13,8 +13,6 @@ from avo.judge.scored.stage import Tree
 from avo.tasks.scored import marks, repo
 from avo.tasks.scored.spec import Scored
 
-_PROGRAM = (b"\x7fELF", b"#!")
-
 
 class Base:
     """Taken once, so the user can go on working while a judge is up."""
@@ -104,7 +102,7 @@ class Base:
         for name, data in content.items():
             (store / name).parent.mkdir(parents=True, exist_ok=True)
             (store / name).write_bytes(data)
-            if data.startswith(_PROGRAM):
+            if files.is_executable(data):
                 (store / name).chmod(0o755)
         return {name: store / name for name in content}
 
@@ -113,7 +111,7 @@ def _hash(path: Path) -> str:
     if path.is_symlink():
         return os.readlink(path)
     with path.open("rb") as file:
-        if file.read(4).startswith(_PROGRAM):
+        if files.is_executable(file.read(4)):
             path.chmod(0o755)  # a packed run has lost the mode
         file.seek(0)
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -6,7 +6,6 @@ import platform
 import random
 import tempfile
 import time
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,7 +22,19 @@ from avo.judge.devices.cpu import Cpu
 from avo.judge.devices.cuda import Cuda
 from avo.judge.faults import NoDevice, NotBuilt, Rejected
 from avo.judge.gate import MIN_GAIN, RESOLUTION, SEQUENTIAL, Decision
-from avo.judge.protocol import Built, CaseRow, CaseTimes, Machine, Measured, Message, Ratio, Request, Standing, Verdict
+from avo.judge.protocol import (
+    Built,
+    CaseRow,
+    CaseTimes,
+    Machine,
+    Measured,
+    Message,
+    Progress,
+    Ratio,
+    Request,
+    Standing,
+    Verdict,
+)
 from avo.judge.scored import gate, reading, shell
 from avo.judge.scored.base import Base
 from avo.judge.scored.reading import Sample
@@ -49,7 +60,7 @@ class Side:
 
 
 class ScoredService:
-    def __init__(self, task: Scored, first: Request, folder: Path, progress: Callable[[str], None]) -> None:
+    def __init__(self, task: Scored, first: Request, folder: Path, progress: Progress) -> None:
         self._task, self._spec, self._name, self._progress = task, task.spec, first.task, progress
         cores = len(os.sched_getaffinity(0))
         self._device: Device = Cuda(finding.name(task.file), None) if task.spec.device == "cuda" else Cpu(cores)

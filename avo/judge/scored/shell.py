@@ -8,7 +8,7 @@ from avo.judge.faults import NotBuilt
 from avo.judge.protocol import Shell, ShellResult
 from avo.judge.scored.base import Base
 from avo.judge.scored.runner import Runner
-from avo.judge.shell import _GIT
+from avo.judge.shell import GIT_ENVIRONMENT
 from avo.tasks.scored import repo
 
 
@@ -31,7 +31,7 @@ def run(action: Shell, runner: Runner, base: Base, root: Path) -> ShellResult:
             read=[*access.read, action.workspace],
             write=[*access.write, scratch],
             shown={folder / files.KNOWLEDGE / name: path for name, path in knowledge.items()},
-            env=access.env | _GIT,
+            env=access.env | GIT_ENVIRONMENT,
         )
         ran = runner.run(tree, f"set +o pipefail; {action.command}", action.timeout, access)
         same, changed = runner.stage.survey()

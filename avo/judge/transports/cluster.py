@@ -12,9 +12,9 @@ from urllib.parse import urlsplit
 
 from avo.errors import AvoError, UsageError
 from avo.judge.faults import Lost
-from avo.judge.protocol import Describe, Described, Reply, Request
+from avo.judge.protocol import Describe, Described, Progress, Reply, Request
 from avo.judge.transports import Route, far, streams
-from avo.judge.transports.far import Far, Progress
+from avo.judge.transports.far import Far
 from avo.text import one_line
 
 _joining = threading.Lock()

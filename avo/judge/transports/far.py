@@ -4,7 +4,7 @@ import math
 import os
 import shlex
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from avo import files
 from avo.errors import AvoError, UsageError
 from avo.judge.faults import Lost
-from avo.judge.protocol import Reply, Request, Shell, ShellResult
+from avo.judge.protocol import Progress, Reply, Request, Shell, ShellResult
 from avo.judge.transports import Route, mirror, parcels
 from avo.judge.transports.line import MAX_LINE, Line
 from avo.judge.transports.local import SEE_ABOVE
@@ -23,8 +23,6 @@ from avo.judge.transports.parcels import GREETING, Answer, Cargo, Hello, Parcel
 from avo.judge.transports.streams import Child, Owned
 from avo.tasks import catalog
 from avo.text import one_line, printable
-
-Progress = Callable[[str], None]
 
 SILENCE_SECONDS: float = 60
 START_SECONDS: float = 120

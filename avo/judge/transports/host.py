@@ -11,7 +11,6 @@ import signal
 import tempfile
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from avo.errors import AvoError
 from avo.judge.build import cache_folder
 from avo.judge.devices import nvml
 from avo.judge.faults import Lost
-from avo.judge.protocol import Reply, Request, Shell, ShellResult
+from avo.judge.protocol import Progress, Reply, Request, Shell, ShellResult
 from avo.judge.transports import mirror, parcels
 from avo.judge.transports.line import Line
 from avo.judge.transports.local import Local
@@ -42,7 +41,7 @@ class Host:
         self._roots: tuple[Path, Path] | None = None
         """The task's folder on the user's machine, and here."""
 
-    def answer(self, parcel: Parcel, progress: Callable[[str], None]) -> Answer:
+    def answer(self, parcel: Parcel, progress: Progress) -> Answer:
         if parcel.request is None:
             return Answer(listing=_Mirror(parcel.mirror).shared())
         try:
@@ -81,7 +80,7 @@ class Host:
             path = self._roots[1] / name
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
-            if content.startswith((b"\x7fELF", b"#!")):
+            if files.is_executable(content):
                 path.chmod(0o755)
 
     def _at_home(self, request: Request) -> Request:

@@ -4,13 +4,12 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from avo.errors import AvoError
 from avo.judge.devices import nvml
-from avo.judge.protocol import Reply, Request
+from avo.judge.protocol import Progress, Reply, Request
 
 SEE_ABOVE = "Its error output is above."
 
@@ -24,7 +23,7 @@ class Local:
         self._process: subprocess.Popen[bytes] | None = None
         self._parent = threading.current_thread()
 
-    def exchange(self, request: Request, progress: Callable[[str], None]) -> Reply:
+    def exchange(self, request: Request, progress: Progress) -> Reply:
         process = self._process
         # Linux ends the judge with the thread that started it.
         if process is None or process.poll() is not None or not self._parent.is_alive():

@@ -3,14 +3,14 @@
 import functools
 import math
 from collections.abc import Callable
-from importlib.resources import files as resources
 from pathlib import PurePosixPath
 
+from avo.agent.briefing import prompt_text
 from avo.evolve.edits import LANGUAGES, START, texts
 from avo.evolve.operators import Guide
 from avo.evolve.populations import Member
 from avo.files import Files
-from avo.memory.events import Form
+from avo.memory.events import Form, Search
 from avo.memory.state import Memory
 from avo.run import wording
 from avo.text import shorten
@@ -18,12 +18,14 @@ from avo.text import shorten
 _REFERENCE_CHARACTERS, _ARTIFACT_CHARACTERS = 6000, 1000
 
 
-@functools.cache
-def text(name: str) -> str:
-    return (resources("avo.evolve") / "prompts" / f"{name}.md").read_text(encoding="utf-8").strip()
+_sentences = functools.partial(prompt_text, package="avo.evolve")
 
 
-def word(guide: Guide, form: Form, memory: Memory, read: Callable[[str], Files], profile: str, room: int) -> str:
+def system(search: Search) -> str:
+    return search.system or _sentences("system")
+
+
+def question(guide: Guide, form: Form, memory: Memory, read: Callable[[str], Files], profile: str, room: int) -> str:
     """`room` is in characters. The parent has the first claim on it, and the other programs get what is left."""
     parent = texts(read(guide.parent.commit))
     current = _program(guide.parent, parent, guide.results, memory, room)
@@ -34,8 +36,8 @@ def word(guide: Guide, form: Form, memory: Memory, read: Callable[[str], Files],
             others.append(shown)
             left -= len(shown)
     marked = any(START in code for code in parent.values())
-    move = text(guide.move if others or guide.move != "crossover" else "improve")
-    answer = text(form).format(entry=memory.task.entry, language=_language(memory.task.entry))
+    move = _sentences(guide.move if others or guide.move != "crossover" else "improve")
+    answer = _sentences(form).format(entry=memory.task.entry, language=_language(memory.task.entry))
     sections = {
         "Task": _task(memory, "\n".join(parent.values())),
         "From the user": "\n".join(said.text for said in memory.said),
@@ -44,7 +46,7 @@ def word(guide: Guide, form: Form, memory: Memory, read: Callable[[str], Files],
         "Other programs": "\n\n".join(others),
         "The current program": current,
         "Its profile": profile,
-        "What to do": " ".join([move, *[text("marked")] * marked, answer]),
+        "What to do": " ".join([move, *[_sentences("marked")] * marked, answer]),
     }
     return "\n\n".join(f"# {title}\n{body}" for title, body in sections.items() if body)
 
@@ -61,7 +63,7 @@ def _task(memory: Memory, code: str) -> str:
     if editable := [pattern for pattern in task.editable if not pattern.startswith("!")]:
         lines.append(f"Only these files may change: {', '.join(editable)}.")
     lines += [f"CUDA is compiled for {task.arch}."] * bool(task.arch)
-    lines += [text("native")] * (task.format == "avo")
+    lines += [_sentences("native")] * (task.format == "avo")
     if not task.by_command and (reference := task.reference.strip()) and reference not in code:
         lines.append(f"The reference:\n```python\n{shorten(reference, _REFERENCE_CHARACTERS)}\n```")
     return "\n".join(lines)
