@@ -71,25 +71,8 @@ def compare(
 def stand(
     site: Site, lanes: Sequence[Lane], programs: list[Program], replicates: int, machine: Machine, progress: Progress
 ) -> Standing:
-    """A baseline that fails is left out with a note, and the race starts again."""
-    notes: list[str] = []
-    while True:
-        try:
-            with site.sandbox.scratch() as scratch:
-                race = Race(site, programs, lanes, Path(scratch))
-                for number in range(1, replicates + 1):
-                    progress(f"timing {', '.join(p.name for p in programs)}: replicate {number} of {replicates}")
-                    race.replicate(brief=True)
-            break
-        except Rejected as error:
-            if error.side == programs[0].name:
-                raise
-            if not any(program.name == error.side and program.trusted for program in programs):
-                raise AvoError(
-                    f"{error.side} failed, so nothing can be measured against it. {error.verdict().reason}"
-                ) from error
-            notes.append(f"The baseline {error.side} is left out: {error.verdict().reason.splitlines()[-1]}")
-            programs = [program for program in programs if program.name != error.side]
+    race, notes = _race_all(site, lanes, programs, replicates, progress)
+    programs = race.programs
 
     def over(held_out: bool) -> dict[str, Ratio]:
         timings = race.timings[:, :, [lane.held_out == held_out for lane in lanes]]
@@ -114,3 +97,27 @@ def stand(
         machine=machine,
         notes=[*notes, *race.conditions],
     )
+
+
+def _race_all(
+    site: Site, lanes: Sequence[Lane], programs: list[Program], replicates: int, progress: Progress
+) -> tuple[Race, list[str]]:
+    """A baseline that fails is left out with a note, and the race starts again."""
+    notes: list[str] = []
+    while True:
+        try:
+            with site.sandbox.scratch() as scratch:
+                race = Race(site, programs, lanes, Path(scratch))
+                for number in range(1, replicates + 1):
+                    progress(f"timing {', '.join(p.name for p in programs)}: replicate {number} of {replicates}")
+                    race.replicate(brief=True)
+            return race, notes
+        except Rejected as error:
+            if error.side == programs[0].name:
+                raise
+            if not any(program.name == error.side and program.trusted for program in programs):
+                raise AvoError(
+                    f"{error.side} failed, so nothing can be measured against it. {error.verdict().reason}"
+                ) from error
+            notes.append(f"The baseline {error.side} is left out: {error.verdict().reason.splitlines()[-1]}")
+            programs = [program for program in programs if program.name != error.side]

@@ -110,6 +110,10 @@ class Sandbox:
         shared = [Path(path) for path in (*_SYSTEM, *interpreter) if os.path.isabs(path)]
         self._read = [*shared, self._stage, *allow_read]
 
+    def notes(self) -> list[str]:
+        """What the reader of a verdict should know."""
+        return [f"Sandbox: {describe()}."] if self.mode == "none" else []
+
     def scratch(self) -> tempfile.TemporaryDirectory[str]:
         return tempfile.TemporaryDirectory(dir=self.folder, ignore_cleanup_errors=True)
 

@@ -1,22 +1,21 @@
 """The judge's actions on one task."""
 
 import functools
-import platform
 from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 
 from avo import files
 from avo.errors import AvoError
 from avo.files import Files
-from avo.judge import compare, forbid, protocol, sandbox, shell, toolchain, wire
+from avo.judge import compare, forbid, protocol, shell, toolchain, wire
 from avo.judge.build import Builder
 from avo.judge.calls import Source, all_contiguous, leaves
 from avo.judge.contender import Program, Site, can_read_workers
-from avo.judge.devices import Device, locked
+from avo.judge.devices import Device, locked, locked_if_present
 from avo.judge.devices.cpu import Cpu
 from avo.judge.devices.cuda import Cuda
 from avo.judge.faults import NoDevice, NotBuilt, Rejected
+from avo.judge.machine import survey
 from avo.judge.profile.profiler import Profiler
 from avo.judge.protocol import (
     Built,
@@ -96,12 +95,7 @@ class Service:
 
     @functools.cached_property
     def _compilers(self) -> list[toolchain.Compiler]:
-        """Those that are installed. A missing one is an error only for a candidate that needs it."""
-        found = []
-        for find in (toolchain.host, *([toolchain.nvcc] if self._device.gpu else [])):
-            with suppress(AvoError):
-                found.append(find())
-        return found
+        return toolchain.installed(self._device.gpu)
 
     @property
     def _access(self) -> Access:
@@ -126,12 +120,7 @@ class Service:
 
     @functools.cached_property
     def _machine(self) -> Machine:
-        versions = {"python": platform.python_version(), "linux": platform.release()}
-        versions |= {Path(compiler.command[0]).name: compiler.version for compiler in self._compilers}
-        for name in _LIBRARIES:
-            with suppress(metadata.PackageNotFoundError):
-                versions[name] = metadata.version(name)
-        return Machine(device=self._device.describe(), sandbox=sandbox.describe(), versions=versions)
+        return survey(self._device, self._compilers, _LIBRARIES)
 
     def _describe(self) -> Described:
         task, loaded = self._task, self._loaded
@@ -237,28 +226,16 @@ class Service:
             if error.side != action.name:
                 raise AvoError(f"{error.side} does not build here. {error.verdict().reason}") from error
             return Measured(failure=error.verdict())
-        imported = self._trial.notes() if self._task.form.name != "avo" else []
+        imported = self._trial.notes() if self._task.form.imported else []
         return Measured(standing=standing.model_copy(update={"notes": [*standing.notes, *imported]}))
 
     def _shell(self, action: protocol.Shell) -> Message:
-        arguments = (
-            action,
-            self._sandbox,
-            self._access,
-            self._loaded.public_files(),
-            self._builder.cached(action.candidate),
-        )
-        try:
-            self._device.identity()
-        except NoDevice:
-            return shell.run(*arguments)
-        with locked(self._device, self._progress):
-            return shell.run(*arguments)
+        public, build = self._loaded.public_files(), self._builder.cached(action.candidate)
+        with locked_if_present(self._device, self._progress):
+            return shell.run(action, self._sandbox, self._access, public, build)
 
     def _notes(self) -> list[str]:
-        notes = self._trial.notes()
-        if self._sandbox.mode == "none":
-            notes.append(f"Sandbox: {sandbox.describe()}.")
+        notes = [*self._trial.notes(), *self._sandbox.notes()]
         if self._task.forbid and self._device.gpu:
             notes.append("Not enforced: direct calls into the cuBLAS and cuDNN libraries that torch loads.")
         if not can_read_workers():

@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import subprocess
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -74,3 +75,12 @@ def nvcc(arch: str | None = None) -> Compiler:
             "and set NVCC to its nvcc."
         )
     return Compiler(command, version)
+
+
+def installed(gpu: bool) -> list[Compiler]:
+    """A missing one is an error only for a candidate that needs it."""
+    found = []
+    for find in (host, nvcc) if gpu else (host,):
+        with suppress(AvoError):
+            found.append(find())
+    return found

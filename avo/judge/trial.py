@@ -34,13 +34,8 @@ class Trial:
             for scale in task.scales
             for case in (*task.checks, *task.cases[: scale not in largest])
         ]
-        self._shown = [
-            *small,
-            *self.timed,
-            self.timed[-1],
-            *scaled,
-            *self.strained,
-        ]  # one twice, to show a reused output
+        again = self.timed[-1]  # to show a reused output
+        self._shown = [*small, *self.timed, again, *scaled, *self.strained]
         self._secret = [
             *self.held_out,
             *(Checker(Source(task, case, scale), in_full=False) for scale in largest for case in task.held_out),
@@ -78,7 +73,7 @@ class Trial:
 
     def notes(self) -> list[str]:
         form = self._task.form
-        if form.name != "avo":
+        if form.imported:
             flag = f"FLAGGED: this task cannot tell right from wrong, since {self._lazy_answer} would pass."
             return [*form.notes, *[flag] * bool(self._lazy_answer)]
         if self._task.tolerance or all(checker.has_higher_precision for checker in self._shown):
@@ -87,7 +82,7 @@ class Trial:
 
     def test_task(self) -> None:
         """An imported task is only flagged, since its user cannot mend it."""
-        if self._lazy_answer and self._task.form.name == "avo":
+        if self._lazy_answer and not self._task.form.imported:
             raise AvoError(
                 f"The task cannot tell right from wrong: {self._lazy_answer} would pass. Draw the inputs from `rng`, "
                 "so that outputs differ from call to call by more than the tolerance."
@@ -101,8 +96,8 @@ class Trial:
             "zeros": lambda output: _filled(output, lambda array: 0),
             "a constant": lambda output: _filled(output, _mean),
         }
-        own = self._task.form.name == "avo"
-        checkers = [checker for checker in self._shown if checker.source.scale == 1] if own else self.timed
+        unscaled = [checker for checker in self._shown if checker.source.scale == 1]
+        checkers = self.timed if self._task.form.imported else unscaled
         for name, answer in lazy.items():
             with suppress(Rejected):
                 for checker in checkers * 8:  # an output may have few possible values

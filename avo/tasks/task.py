@@ -38,8 +38,12 @@ class Form:
     """The sizes that were searched for, so that a trusted worker need not search again."""
 
     @property
+    def imported(self) -> bool:
+        return self.name != "avo"
+
+    @property
     def module(self) -> str:
-        return "kernel" if self.name == "avo" else ADAPTER
+        return ADAPTER if self.imported else "kernel"
 
 
 class Task(BaseModel):

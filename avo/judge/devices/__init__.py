@@ -3,10 +3,11 @@
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from avo.judge.faults import NoDevice
 from avo.judge.protocol import Progress
 
 
@@ -72,3 +73,12 @@ def locked(device: Device, progress: Progress) -> Iterator[None]:
         yield
     finally:
         os.close(lock)
+
+
+def locked_if_present(device: Device, progress: Progress) -> AbstractContextManager[None]:
+    """For work that needs no device, but would disturb another's timing on one."""
+    try:
+        device.identity()
+    except NoDevice:
+        return nullcontext()
+    return locked(device, progress)

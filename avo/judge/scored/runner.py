@@ -5,11 +5,10 @@ import shlex
 import shutil
 import sys
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from avo.errors import AvoError, UsageError
+from avo.errors import UsageError
 from avo.judge import toolchain
 from avo.judge.protocol import Request
 from avo.judge.sandbox import Access, Sandbox
@@ -39,10 +38,7 @@ class Runner:
         self.stage = Stage(self._mirror / task.root.relative_to("/"))
         for path in sorted(self.read):
             self._link_beside(path)
-        self.compilers = []
-        for find in (toolchain.host, *[toolchain.nvcc] * (spec.device == "cuda")):
-            with suppress(AvoError):
-                self.compilers.append(find())
+        self.compilers = toolchain.installed(gpu=spec.device == "cuda")
         tools = [path for compiler in self.compilers for path in compiler.folders]
         self.access = Access([self._mirror, *tools], [self.stage.folder], env=spec.env, gpu=spec.device == "cuda")
 

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import platform
 import random
 import tempfile
 import time
@@ -16,12 +15,13 @@ import numpy as np
 from avo import files
 from avo.errors import AvoError
 from avo.files import Files
-from avo.judge import protocol, sandbox
-from avo.judge.devices import Device, locked
+from avo.judge import protocol
+from avo.judge.devices import Device, locked, locked_if_present
 from avo.judge.devices.cpu import Cpu
 from avo.judge.devices.cuda import Cuda
 from avo.judge.faults import NoDevice, NotBuilt, Rejected
 from avo.judge.gate import MIN_GAIN, RESOLUTION, SEQUENTIAL, Decision
+from avo.judge.machine import survey
 from avo.judge.protocol import (
     Built,
     CaseRow,
@@ -77,9 +77,8 @@ class ScoredService:
                 return self._describe()
             case protocol.Profile():
                 return protocol.Profiled(refusal=_NO_PROFILE)
-        with ExitStack() as stack:
-            with suppress(*[NoDevice] * isinstance(action, protocol.Compile | protocol.Shell)):
-                stack.enter_context(locked(self._device, self._progress))
+        hold = locked_if_present if isinstance(action, protocol.Compile | protocol.Shell) else locked
+        with hold(self._device, self._progress):
             match action:
                 case protocol.Prepare():
                     return self._prepare(action)
@@ -122,9 +121,7 @@ class ScoredService:
 
     @functools.cached_property
     def _machine(self) -> Machine:
-        versions = {"python": platform.python_version(), "linux": platform.release()}
-        versions |= {Path(compiler.command[0]).name: compiler.version for compiler in self._runner.compilers}
-        return Machine(device=self._device.describe(), sandbox=sandbox.describe(), versions=versions)
+        return survey(self._device, self._runner.compilers)
 
     def _prepare(self, action: protocol.Prepare) -> Machine:
         try:
@@ -320,7 +317,7 @@ class ScoredService:
         return Measured(standing=standing)
 
     def _notes(self) -> list[str]:
-        return [HONESTY, *[f"Sandbox: {sandbox.describe()}."] * (self._runner.sandbox.mode == "none")]
+        return [HONESTY, *self._runner.sandbox.notes()]
 
 
 def _means(turns: list[list[Sample]]) -> list[float]:
