@@ -12,8 +12,18 @@ from avo.tasks.load import blaming_task
 from avo.tasks.task import Case, Task, label
 
 
+_PLAIN = {int, float, bool, str, type(None)}
+
+
+def _is_flat(value: Any) -> bool:
+    """A list of a million numbers should not cost a million calls."""
+    return type(value) in (list, tuple) and set(map(type, value)) <= _PLAIN
+
+
 def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, dict | list | tuple):
+    if _is_flat(value):
+        yield from value
+    elif isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
             yield from leaves(item)
     else:
@@ -28,6 +38,8 @@ def map_arrays(change: Callable[[Any], Any], value: Any) -> Any:
     """A copy of a nested value, with each array replaced."""
     if wire.is_array(value):
         return change(value)
+    if _is_flat(value):
+        return value[:]
     if isinstance(value, dict):
         return {key: map_arrays(change, item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -194,7 +194,8 @@ def _floor(output: Any, shape: tuple[int, ...], inputs: list[Any]) -> float:
 
 
 def _has_nan(value: Any) -> bool:
-    return any(bool((leaf != leaf).any() if wire.is_array(leaf) else leaf != leaf) for leaf in leaves(value))
+    unequal = (leaf != leaf for leaf in leaves(value))
+    return any(found is True or found.any() for found in unequal if found is not False)
 
 
 def _errors(got: Any, exact: Any) -> Any:

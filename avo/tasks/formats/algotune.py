@@ -45,7 +45,8 @@ def _published_size(file: Path) -> int | None:
 def _as_solver(source: str, name: str) -> str:
     source = sources.without(source, ("generate_problem", "is_solution"))
     source = re.sub(r"^(from AlgoTuneTasks\b|@register_task\b).*\n", "", source, flags=re.MULTILINE)
-    return re.sub(rf"\b{name}\b", "Solver", re.sub(rf"class {name}\(.*?\):", f"class {name}:", source))
+    source = re.sub(rf"class {name}\(.*?\):", "class Solver:", source)
+    return re.sub(rf"(?<![\w.]){name}(?=\.\w|, self\))", "Solver", source)
 
 
 def define(file: Path, sizes: Sizes) -> Task:
