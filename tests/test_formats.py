@@ -7,10 +7,12 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 from conftest import avo
+from scipy import sparse
 
+from avo import Task
 from avo.errors import AvoError, UsageError
 from avo.export import submission
-from avo.judge import protocol
+from avo.judge import protocol, wire
 from avo.judge.calls import Source
 from avo.judge.check import Checker
 from avo.judge.faults import Rejected
@@ -157,11 +159,12 @@ def judged(path, tmp_path, candidate=None):
 
 
 @needs_torch
-def test_kernelbench_is_fitted_and_its_seed_has_the_same_weights_and_dropout(write, tmp_path):
+def test_kernelbench_is_fitted_and_a_solution_has_the_same_weights_and_dropout(write, tmp_path):
     file = write({"1_Small.py": KERNELBENCH}) / "1_Small.py"
     with pytest.raises(AvoError, match=r"768 MiB a call.*Add @fit"):
         loaded(f"{file}@device=cuda") and loaded(file)
-    described, tested = judged(f"{file}@fit=0.01,device=cpu", tmp_path)
+    heir = {"kernel.py": b"class ModelNew(Model):\n    'Among the names of the problem.'"}
+    described, tested = judged(f"{file}@fit=0.01,device=cpu", tmp_path, heir)
     seed = described.seed["kernel.py"]
     assert b"class ModelNew(" in seed and b"get_inputs" not in seed
     assert "Sizes differ from the published ones: batch_size=8." in tested.summary
@@ -276,3 +279,20 @@ def test_a_mistake_in_a_task_is_named(write, content, path, message):
 def test_a_built_in_task_takes_no_sizes():
     with pytest.raises(UsageError, match="takes no"):
         catalog.locate("mha_cpu@fit")
+
+
+def test_sparse_matrices_and_long_bytes_cross_whole_and_are_compared():
+    def inputs(rng):
+        return sparse.random(9, 7, 0.5, "csc", np.float32, rng), {"blob": rng.bytes(1 << 17)}
+
+    task = Task(brief="Twice.", cases=[{}], inputs=inputs, reference=lambda m, d: [2 * m, d["blob"]])
+    (call,) = Source(task, {}).calls()
+    pieces = {piece.offset: piece.content for piece in call.pieces}
+    matrix, record = wire.unpack(call.message, lambda offset, *_: pieces[offset])
+    assert (matrix != call.inputs[0]).nnz == 0 and record == call.inputs[1] and len(call.message) < 1000
+    assert not objection(task, lambda y, *_: [y[0].tocsr(), y[1]])
+    assert "values" in objection(task, lambda y, *_: [y[0] * 1.01, y[1]])
+    assert "must be equal" in objection(task, lambda y, *_: [y[0], y[1][::-1]])
+    pieces[call.pieces[2].offset].view(np.int32)[0] = 99
+    with pytest.raises(ValueError, match="ind"):
+        wire.unpack(call.message, lambda offset, *_: pieces[offset])

@@ -71,7 +71,7 @@ def show(folder: Path, seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while not (folder / "request.txt").exists():
         if time.monotonic() > deadline:
-            sys.exit("No request is waiting: the agent is still at work, or has stopped. `show` waits again.")
+            sys.exit("No new request has come: the agent is still at work, or has stopped. `show` waits again.")
         time.sleep(0.05)
     print((folder / "request.txt").read_text(encoding="utf-8"))
 
@@ -84,7 +84,7 @@ def reply(folder: Path, words: list[str], text: str) -> None:
         elif word != "+":
             calls[-1][1].update([key_and_value(word)])
     if not (folder / "request.txt").exists():
-        sys.exit("No request is waiting for a reply. `show` waits for one.")
+        sys.exit("The reply was not sent, since no request is waiting for one. `show` waits for a request.")
     (folder / "request.txt").unlink()
     replace_atomically(folder / "reply.json", json.dumps({"calls": calls, "text": text}).encode())
 

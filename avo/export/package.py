@@ -87,11 +87,11 @@ def assemble(memory: Memory, code: Files) -> tuple[Files, list[str]]:
     if clashes := {"native.py", "__init__.py"} & code.keys():
         raise AvoError(f"The champion has a file {min(clashes)}, a name that the package needs. Commit it renamed.")
     task_file, task_files = _task(memory)
+    code = code | {name: task_files[name] for name in task.public if name in task_files}
     own, plan = imports.own_modules(code), build_plan(code, task.arch)
     inner = {
         name: imports.into_package(data, package, own) if name.endswith(".py") else data for name, data in code.items()
     }
-    inner |= {name: task_files[name] for name in task.public if name in task_files}
     inner["__init__.py"] = (_INIT_IN_FOLDER if task.public else _INIT).format(package=package).encode()
     inner["native.py"] = native_module()
     if attention:

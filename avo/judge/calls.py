@@ -11,7 +11,6 @@ from avo.judge import wire
 from avo.tasks.load import blaming_task
 from avo.tasks.task import Case, Task, label
 
-
 _PLAIN = {int, float, bool, str, type(None)}
 
 
@@ -27,7 +26,7 @@ def leaves(value: Any) -> Iterator[Any]:
         for item in value.values() if isinstance(value, dict) else value:
             yield from leaves(item)
     else:
-        yield value
+        yield value.data if wire.is_sparse(value) else value
 
 
 def all_contiguous(value: Any) -> bool:
@@ -40,6 +39,8 @@ def map_arrays(change: Callable[[Any], Any], value: Any) -> Any:
         return change(value)
     if _is_flat(value):
         return value[:]
+    if wire.is_sparse(value):
+        return type(value)((change(value.data), value.indices.copy(), value.indptr.copy()), value.shape)
     if isinstance(value, dict):
         return {key: map_arrays(change, item) for key, item in value.items()}
     if isinstance(value, list | tuple):

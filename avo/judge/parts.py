@@ -29,6 +29,11 @@ def take_apart(value: Any, path: str = "output") -> dict[str, Part]:
         value = value.item()
     if wire.is_array(value):
         return {path: Part(form_of(value, tuple(value.shape)), value)}
+    if wire.is_sparse(value):
+        matrix = value.tocsr(copy=True)
+        matrix.sum_duplicates()
+        value = {"shape": matrix.shape, "values": matrix.data, "columns": matrix.indices + np.int64(0)}
+        value["row starts"] = matrix.indptr + np.int64(0)
     if isinstance(value, float | complex):
         return {path: Part(f"a {type(value).__name__}", np.array(value))}
     if isinstance(value, dict):

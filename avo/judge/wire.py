@@ -1,6 +1,7 @@
 """Values between the judge and a worker. An array's bytes travel apart from the message, and nothing is unpickled."""
 
 import functools
+import importlib
 import math
 import socket
 import struct
@@ -13,7 +14,8 @@ import numpy as np
 
 MAX_MESSAGE_BYTES = 1 << 30
 _HEADER = struct.Struct("<Q")
-_ARRAY, _TUPLE, _SET, _SCALAR, _COMPLEX, _INTEGER, _BYTES = range(7)
+_ARRAY, _TUPLE, _SET, _SCALAR, _COMPLEX, _INTEGER, _BYTES, _SPARSE = range(8)
+_SPARSE_KINDS = ("csr_matrix", "csc_matrix", "csr_array", "csc_array")
 _LONG_BYTES, _RECORD = 1 << 16, 16
 
 # place(array, on_gpu) stores a contiguous array and says where; fetch(where, size, on_gpu) gives its bytes back.
@@ -47,6 +49,10 @@ def is_tensor(value: object) -> bool:
 
 def is_array(value: object) -> bool:
     return isinstance(value, np.ndarray) or is_tensor(value)
+
+
+def is_sparse(value: object) -> bool:
+    return type(value).__name__ in _SPARSE_KINDS
 
 
 def address(array: Any) -> int:
@@ -107,6 +113,9 @@ def _extend(place: Place, prepare: Callable[[Any], Any] | None, value: Any) -> A
         return msgpack.ExtType(
             _ARRAY, msgpack.packb((kind, dtype, tuple(array.shape), axes, place(array, kind == "cuda")))
         )
+    if is_sparse(value):
+        parts = [type(value).__name__, value.shape, (value.data, value.indices, value.indptr)]
+        return msgpack.ExtType(_SPARSE, pack(parts, place, prepare))
     if isinstance(value, np.generic):
         return msgpack.ExtType(_SCALAR, msgpack.packb((value.dtype.str, value.tobytes())))
     if isinstance(value, tuple | set | frozenset):
@@ -137,6 +146,12 @@ def _restore(fetch: Fetch, code: int, data: bytes) -> Any:
     if code == _BYTES:
         size, where = msgpack.unpackb(data)
         return fetch(where, size, False).tobytes()
+    if code == _SPARSE:
+        kind, shape, parts = unpack(data, fetch)
+        kinds = {name: getattr(importlib.import_module("scipy.sparse"), name) for name in _SPARSE_KINDS}
+        matrix = kinds[kind](parts, shape)
+        matrix.check_format()  # SciPy's C code trusts the indices
+        return matrix
     if code == _SCALAR:
         dtype, content = msgpack.unpackb(data)
         return np.frombuffer(content, dtype)[0]

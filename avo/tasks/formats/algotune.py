@@ -16,8 +16,8 @@ from avo.text import one_line
 
 BRIEF = """\
 An AlgoTune task. In solver.py, define a class `Solver` with `solve(self, problem, **kwargs)`. There is no run(). \
-Work in `__init__` is not timed. An answer is right if `is_solution` accepts it. Return plain Python values or NumPy \
-arrays. Any installed package may be used; C goes through build.toml, and Cython through a setup.py.
+Work in `__init__` is not timed. An answer is right if `is_solution` accepts it. Return plain Python values or new NumPy \
+arrays, never a buffer that is used again. Any installed package may be used; C goes through build.toml, and Cython through a setup.py.
 
 {description}"""
 
@@ -45,6 +45,8 @@ def _published_size(file: Path) -> int | None:
 def _as_solver(source: str, name: str) -> str:
     source = sources.without(source, ("generate_problem", "is_solution"))
     source = re.sub(r"^(from AlgoTuneTasks\b|@register_task\b).*\n", "", source, flags=re.MULTILINE)
+    source, clashes = re.subn(r"(from \S+ import .*\bSolver)\b(?! as)", r"\1 as TheirSolver", source)
+    source = re.sub(r"(?<![\w.])Solver\(", "TheirSolver(", source) if clashes else source
     source = re.sub(rf"class {name}\(.*?\):", "class Solver:", source)
     return re.sub(rf"(?<![\w.]){name}(?=\.\w|, self\))", "Solver", source)
 

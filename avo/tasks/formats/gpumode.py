@@ -21,7 +21,8 @@ _FUNCTIONS = ("generate_input", "ref_kernel", "check_implementation")
 _FITTED_CHECKS = 2
 
 BRIEF = """\
-A GPU MODE problem. In submission.py, define `custom_kernel(data)`. It may write into its inputs. \
+A GPU MODE problem. In submission.py, define `custom_kernel(data)`. It may write into its inputs, \
+and return those or new tensors, but never a buffer of its own that it uses again. \
 There is no run(), and the leaderboard takes this one file alone.
 
 {description}"""

@@ -71,7 +71,7 @@ class Reference:
     @functools.cached_property
     def _takes_signs(self) -> bool:
         try:
-            output = self(*_signed(self._drawn()))
+            output = self(*map(_signed, self._drawn()))
         except (RuntimeError, ValueError, AssertionError):
             return False
         return not torch.is_tensor(output) or bool(output.isfinite().all())
@@ -80,16 +80,16 @@ class Reference:
         """The set draws from [0, 1), where a ReLU does nothing."""
         signed = case == _SIGNED and self._takes_signs
         sources.seed_from(rng)
-        return tuple(_signed(self._drawn()) if signed else self._drawn())
+        return tuple(map(_signed, self._drawn()) if signed else self._drawn())
 
 
-def _signed(inputs: list[Any]) -> list[Any]:
-    return [
-        value * (torch.randint_like(value, 2) * 2 - 1)
-        if torch.is_tensor(value) and value.is_floating_point()
-        else value
-        for value in inputs
-    ]
+def _signed(value: Any) -> Any:
+    """A symmetric matrix stays so."""
+    if not (torch.is_tensor(value) and value.is_floating_point()):
+        return value
+    signs = torch.randint_like(value, 2) * 2 - 1
+    symmetric = value.ndim > 1 and torch.equal(value, value.mT)
+    return value * (signs.triu() + signs.triu(1).mT if symmetric else signs)
 
 
 def _objection(output: Any, expected: Any, inputs: tuple[Any, ...], case: Case) -> str:
@@ -107,11 +107,14 @@ def define(file: Path, sizes: Sizes) -> Task:
     changed = problem.resized(sizes)
     source = problem.source(changed)
     reference = Reference(sources.run(source, file, "avo_task"), sizes.device)
+    model = sources.without(source, shrinking.MAKERS)
     form = Form(
         name="kernelbench",
         source=source,
-        seed={"kernel.py": re.sub(r"\bModel\b", "ModelNew", sources.without(source, shrinking.MAKERS)).encode()},
-        beside=lambda: sources.adapter("kernelbench", (_SEED, sizes.device, reference.arguments, reference.random)),
+        seed={"kernel.py": re.sub(r"\bModel\b", "ModelNew", model).encode()},
+        beside=lambda: sources.adapter(
+            "kernelbench", (model, _SEED, sizes.device, reference.arguments, reference.random)
+        ),
         objection=_objection,
         floor=_FLOAT32_TOLERANCE,
         notes=sizes.notes(changed),

@@ -85,14 +85,14 @@ class Problem:
         first = self._shrunk(given, set(given), room)
         free = [name for name in first if name not in given]
         options = [set(), *({name} for name in free), *(set(free) - {name} for name in free)]
-        for fixed in options:
-            values = self._shrunk(given, {*given, *fixed}, room) if fixed else first
+        for fixed, together in [(set(), False), *((fixed, True) for fixed in options)]:
+            values = self._shrunk(given, {*given, *fixed}, room, together) if together else first
             if self._measured(values) < 1 << 30 and self._runs(values):
                 return values
         return given
 
-    def _shrunk(self, given: Values, fixed: set[str], room: float) -> Values:
-        """The batch goes first, then whichever size is largest."""
+    def _shrunk(self, given: Values, fixed: set[str], room: float, together: bool = False) -> Values:
+        """The batch goes first, then whichever size is largest. Equal sizes may have to go `together`."""
 
         def excess(values: Values) -> tuple[float, float]:
             try:
@@ -110,7 +110,8 @@ class Problem:
             name = max(
                 halvable, key=lambda name: ("batch" in name and _extent(current[name]) > 4, _extent(current[name]))
             )
-            smaller = values | {name: _halved(current[name])}
+            twins = [other for other in halvable if together and _extent(current[other]) == _extent(current[name])]
+            smaller = values | {each: _halved(current[each]) for each in (name, *twins)}
             if any(after < 0.95 * before for after, before in zip(excess(smaller), now, strict=True)):
                 values = smaller
             else:

@@ -1,14 +1,18 @@
 """Builds ModelNew from the same random state as the reference, so that its weights are the same."""
 
-import importlib
+import importlib.util
 import pickle
+import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 
-_kernel = importlib.import_module("kernel")
-_seed, _device, _arguments, _random = pickle.loads(Path(__file__).with_suffix(".pickle").read_bytes())
+_problem, _seed, _device, _arguments, _random = pickle.loads(Path(__file__).with_suffix(".pickle").read_bytes())
+_spec: Any = importlib.util.find_spec("kernel")
+_kernel = sys.modules["kernel"] = importlib.util.module_from_spec(_spec)
+exec(_problem, vars(_kernel))  # KernelBench runs a solution among the problem's own names
+_spec.loader.exec_module(_kernel)
 torch.set_grad_enabled(False)
 torch.manual_seed(_seed)
 _model = _kernel.ModelNew(*_arguments).to(_device)
