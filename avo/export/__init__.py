@@ -20,7 +20,7 @@ _FIGURES = "FIGURES.md"
 
 def export(place: Place, folder: Path) -> str:
     """Works on a live run too. Returns what to do next."""
-    memory, there = Store(place.memory).memory, shlex.quote(str(folder))
+    memory, there = Store(place.memory).memory, shlex.quote(str(folder.resolve()))
     seed, champion = memory.version("v0"), memory.version(memory.champion)
     if not (seed and champion):
         raise AvoError(f"The journal of {place.name} has lost its versions. `avo verify {place.name}` reads them back.")
@@ -29,9 +29,7 @@ def export(place: Place, folder: Path) -> str:
         if memory.task.format == "command":
             if not (content := lineage.patches(seed.commit, champion.commit)):
                 raise AvoError(f"{place.name} has no gain yet, so there are no patches. Let it run longer.")
-            advice = [
-                f"In your repository: git am --keep-cr {_directory(memory)}{shlex.quote(str(folder.resolve()))}/*.patch"
-            ]
+            advice = [f"In your repository: git am --keep-cr {_directory(memory)}{there}/*.patch"]
         elif memory.task.format == "avo":
             content, advice = package.assemble(memory, code)
             advice.append(f"Install and test it: pip install {there} pytest && pytest {there}/tests")

@@ -16,8 +16,9 @@ from avo.text import one_line
 
 BRIEF = """\
 An AlgoTune task. In solver.py, define a class `Solver` with `solve(self, problem, **kwargs)`. There is no run(). \
-Work in `__init__` is not timed. An answer is right if `is_solution` accepts it. Return plain Python values or new NumPy \
-arrays, never a buffer that is used again. Any installed package may be used; C goes through build.toml, and Cython through a setup.py.
+Work in `__init__` is not timed. An answer is right if `is_solution` accepts it. Return plain Python values or new \
+NumPy arrays, never a buffer that is used again. Any installed package may be used. C goes through build.toml \
+(`docs` explains it), and Cython through a setup.py.
 
 {description}"""
 
