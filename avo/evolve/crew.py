@@ -171,8 +171,10 @@ class Desk(Run):
     judge: Borrowed
 
     def __init__(self, crew: Crew) -> None:
-        vars(self).update(vars(crew.run))
-        self._crew, self.judge = crew, Borrowed(crew)
+        run = crew.run
+        super().__init__(run.place, Borrowed(crew), run.store, run.lineage)
+        self._crew, self.watchers = crew, run.watchers
+        self.count_from(run.hours)
 
     def aside(self) -> AbstractContextManager[None]:
         return self._crew.aside()

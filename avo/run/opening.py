@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from avo import files, knowledge
@@ -13,6 +13,7 @@ from avo.judge.protocol import Compile, Describe, Described, Measure, Prepare, P
 from avo.judge.transports import HERE, Route
 from avo.lineage import Lineage
 from avo.memory.events import Committed, Started, TaskChanged
+from avo.memory.state import Memory
 from avo.memory.store import CHECKPOINT, Store, read_checkpoint
 from avo.run import wording
 from avo.run.home import Place, private_folders
@@ -47,20 +48,20 @@ def open_run(
     """`task` comes from `catalog.locate`. A run that exists knows its own, and has no use for an `origin`."""
     wish, route = route, place.route(route)
     with ExitStack() as stack:
-        exists, orphaned = place.exists(), not place.exists() and _has_lineage(place)
-        if exists:
+        heritage = None
+        if place.exists():
             stack.enter_context(place.locked())
-            memory = Store(place.memory).memory
-            task = _same_task(place, memory.source, task)
-            earlier = map(Path, memory.sitting.allow_read if memory.sitting else [])
-            allow_read = allow_read or [path for path in earlier if route.far or path.exists()]
-        elif not orphaned:
-            place.require_free()
-        assert task
-        new = not (exists or orphaned)
-        heritage = Heritage.of(origin) if origin and new else None
-        judge = stack.enter_context(judge_for(task, place.root, progress, allow_read, route))
-        if not exists:
+            store, new = Store(place.memory), False
+            task = _same_task(place, store.memory.source, task)
+            allow_read = allow_read or _allowed_before(store.memory, route)
+            judge = stack.enter_context(judge_for(task, place.root, progress, allow_read, route))
+            _change_route(place, judge, wish)
+        else:
+            assert task
+            if new := not _has_lineage(place):  # else only its journal is lost
+                place.require_free()
+                heritage = Heritage.of(origin) if origin else None
+            judge = stack.enter_context(judge_for(task, place.root, progress, allow_read, route))
             described = judge.ask(Describe())
             standing = _try_seed(judge, described, needs_device, say) if new else None
             place.memory.mkdir(parents=True, exist_ok=True)
@@ -70,20 +71,16 @@ def open_run(
                 _create(place, task, described, standing, heritage)
             else:
                 _begin_journal_again(place, task, described)
-        elif wish.given:
-            if wish.far:
-                judge.ask(Describe())  # a mistyped route must not replace one that works
-            place.remember(wish)
+            store = Store(place.memory)
         if not place.workspace.exists() and place.draft.exists():
             place.draft.rename(place.workspace)
-        run = Run(place, judge)
-        stack.callback(run.close)
+        run = stack.enter_context(closing(Run(place, judge, store, Lineage(place.workspace))))
         if announce:
             say(f"{'new run' if new else 'resuming'} {place.name}: {place.workspace}")
             if route.far:
                 say(f"The judge is reached by {route}.")
-        for finding in mend(run):
-            say(finding)
+        for remark in mend(run):
+            say(remark)
         if heritage and run.memory.standing:
             say(heritage.offer(run))
         if not new and needs_device:
@@ -94,11 +91,20 @@ def open_run(
 def _has_lineage(place: Place) -> bool:
     if not (place.workspace / ".git").is_dir():
         return False
-    lineage = Lineage(place.workspace)
-    try:
+    with closing(Lineage(place.workspace)) as lineage:
         return (seed := lineage.find("refs/tags/v0")) is not None and lineage.made_here(seed)
-    finally:
-        lineage.close()
+
+
+def _allowed_before(memory: Memory, route: Route) -> list[Path]:
+    earlier = map(Path, memory.sitting.allow_read if memory.sitting else [])
+    return [path for path in earlier if route.far or path.exists()]
+
+
+def _change_route(place: Place, judge: Judge, wish: Route) -> None:
+    if wish.far:
+        judge.ask(Describe())  # a mistyped route must not replace one that works
+    if wish.given:
+        place.remember(wish)
 
 
 def _begin_journal_again(place: Place, source: str, described: Described) -> None:

@@ -40,9 +40,8 @@ class Run:
 
     agent: int | None = None
 
-    def __init__(self, place: Place, judge: Judge) -> None:
-        self.place, self.judge = place, judge
-        self.store, self.lineage = Store(place.memory), Lineage(place.workspace)
+    def __init__(self, place: Place, judge: Judge, store: Store, lineage: Lineage) -> None:
+        self.place, self.judge, self.store, self.lineage = place, judge, store, lineage
         self.watchers: list[Callable[[Event], None]] = []
         self.redoing = False
         """The call in hand was cut off once, and may have taken effect."""
@@ -175,15 +174,8 @@ class Run:
                 f"Not committed. {wording.verdict(verdict, judged.attempt.name, against)}\n"
                 f"It is kept as {judged.attempt.name}, and the working files are unchanged."
             )
-        name, standing, failure = f"v{newest.number + 1}", None, None
-        if verdict.outcome == "faster":
-            measured = self.ask(self._measuring(name, candidate, _CHAMPION_REPLICATES))
-            standing, failure = measured.standing, measured.failure
-        elif candidate != self.lineage.files(judged.attempt.commit):  # the same program in other bytes
-            failure = self.ask(Test(candidate=candidate)).failure
-        if failure:
-            self._keep(candidate, idea, failure, judged.failure_key)  # or a race could be committed by asking again
-            raise Refused(f"Not committed: it failed when it was run again. {wording.headline(failure, against)}")
+        name = f"v{newest.number + 1}"
+        standing = self._run_again(name, idea, candidate, judged)
         if self.memory.versions[-1].name != newest.name:  # another was first, so the verdict may be out of date
             return self.commit(idea, candidate, ties)
         message = wording.commit_message(name, idea, verdict, against, standing)
@@ -200,6 +192,19 @@ class Run:
         self.record(version)
         self.lineage.point({f"refs/tags/{name}": version.commit} | self._branches())
         return version
+
+    def _run_again(self, name: str, idea: str, candidate: Files, judged: Judged) -> Standing | None:
+        """The last check before a commit. For a gain, it is the measurement beside v0 and the baselines."""
+        standing, failure = None, None
+        if judged.verdict.outcome == "faster":
+            measured = self.ask(self._measuring(name, candidate, _CHAMPION_REPLICATES))
+            standing, failure = measured.standing, measured.failure
+        elif candidate != self.lineage.files(judged.attempt.commit):  # the same program in other bytes
+            failure = self.ask(Test(candidate=candidate)).failure
+        if failure:
+            self._keep(candidate, idea, failure, judged.failure_key)  # or a race could be committed by asking again
+            raise Refused(f"Not committed: it failed when it was run again. {wording.headline(failure)}")
+        return standing
 
     def checkout(self, name: str) -> str | None:
         """Returns the name under which the working files were saved, if no version or recent attempt had them."""
