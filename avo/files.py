@@ -3,7 +3,7 @@
 import hashlib
 import os
 import stat
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 from avo.errors import UsageError
@@ -54,6 +54,11 @@ def gather(folder: Path, skip: tuple[str, ...] = (), only: Container[str] | None
         else:
             files[name] = (folder / name).read_bytes()
     return dict(sorted(files.items())), refused
+
+
+def with_folders(names: Iterable[str]) -> set[str]:
+    """As `only` takes them."""
+    return {str(part) for name in names for part in (name, *Path(name).parents)}
 
 
 def snapshot(path: Path, entry: str = "kernel.py", only: Container[str] | None = None) -> Files:

@@ -1,15 +1,18 @@
 """`avo compile`: all that can be learnt of candidates before a device is paid for."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from avo.cli.judging import read_candidate
+from avo.cli.candidates import read_candidate
 from avo.cli.options import AllowRead, JudgeVia, TaskName
 from avo.judge.transports import Route
 from avo.tasks import catalog
 from avo.text import printable
+
+if TYPE_CHECKING:
+    from avo.judge.protocol import Profiled
 
 
 def compile(
@@ -42,15 +45,18 @@ def compile(
             lines, failed = [f"{name}: {built.report or 'nothing to build'}"], failed or not built.ok
             if assembly and built.ok:
                 seen = judge.ask(Profile(candidate=candidate, champion=described.seed, view="assembly"))
-                if fault := seen.refusal or (seen.failure and seen.failure.reason):
-                    lines.append(fault)
-                else:
-                    listing = assembly / f"{number}-{name}.txt"
-                    whole = [*(line for section in seen.sections for line in section.lines), "", seen.appendix]
-                    assembly.mkdir(parents=True, exist_ok=True)
-                    listing.write_text(printable("\n".join(whole)), encoding="utf-8")
-                    lines += [line for section in seen.sections for line in section.lines[: section.brief]]
-                    lines.append(f"The whole listing is in {listing}")
+                lines += _write_listing(seen, assembly / f"{number}-{name}.txt")
             with screen.paused():
                 print(printable("\n".join(lines)) + "\n")
     raise typer.Exit(int(failed))
+
+
+def _write_listing(seen: "Profiled", file: Path) -> list[str]:
+    """Returns its summary, or why there is none."""
+    if fault := seen.refusal or (seen.failure and seen.failure.reason):
+        return [fault]
+    whole = [*(line for section in seen.sections for line in section.lines), "", seen.appendix]
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(printable("\n".join(whole)), encoding="utf-8")
+    summary = [line for section in seen.sections for line in section.lines[: section.brief]]
+    return [*summary, f"The whole listing is in {file}"]

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from avo.cli import agent
-from avo.cli.agent import Flags, with_flags
+from avo.cli.flags import Flags, locate, plan, with_flags
 from avo.cli.options import Json
 from avo.errors import UsageError
 from avo.text import printable
@@ -46,12 +45,13 @@ def evolve(
 ) -> None:
     """Search with one-shot operators, or with several agents. It resumes as `avo run` does."""
     from avo import models
+    from avo.cli.sitting import sit
     from avo.evolve import methods
     from avo.memory.events import Seat
 
     if island_model and flags.model:
         raise UsageError("--model and --island-model both name the models. Leave one out.")
-    place, source, last = agent.locate(flags)
+    place, source, last = locate(flags)
     seats = [Seat(model=models.canonical(name)) for name in island_model or ()]
     given = {"parallel": parallel, "edits": edits, "population": population, "islands": islands, "seats": seats}
     chosen = method or ("islands" if config else last and last.search and last.search.method)
@@ -68,8 +68,8 @@ def evolve(
     search = _search(settings | {name: value for name, value in given.items() if value} | {"method": chosen}, islands)
     if search.seats:
         flags = dataclasses.replace(flags, model=search.seats[0].model)
-    sitting = agent.plan(flags, last).model_copy(update={"search": search})
-    agent.sit(flags, place, source, sitting, methods.connect, methods.work)
+    sitting = plan(flags, last).model_copy(update={"search": search})
+    sit(flags, place, source, sitting, methods.connect, methods.work)
 
 
 def _configure(path: Path, method: str, flags: Flags, settings: dict[str, Any]) -> Flags:

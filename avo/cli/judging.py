@@ -1,22 +1,20 @@
 """Commands that need no run."""
 
 import json
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from avo import files
+from avo.cli.candidates import read_candidate
 from avo.cli.options import TASK_HELP, AllowRead, Json, JudgeVia, Ray, TaskName
 from avo.errors import AvoError, UsageError
 from avo.judge.transports import Route
 from avo.tasks import catalog
-from avo.tasks.scored import repo
 from avo.text import printable
 
 if TYPE_CHECKING:
-    from avo.judge.protocol import TaskInfo
+    from avo.judge.protocol import Standing, Verdict
 
 _CANDIDATE = "A folder or one file, in the form that the task's format asks for. The default is the task's seed."
 
@@ -62,29 +60,24 @@ def judge(
                 verdict, standing = measured.failure or verdict, measured.standing
             failed |= verdict.failed
             label = f"{name}: " if len(offered) > 1 else ""
-            text = wording.verdict(verdict, "candidate", against.resolve().name if against else "the seed")
-            shown = verdict.model_dump(mode="json")
-            if standing:
-                shown["standing"] = standing.model_dump(mode="json")
-                text = "\n".join(dict.fromkeys([*text.split("\n"), *wording.standing(standing).split("\n")]))
+            text = label + _in_words(verdict, standing, against.resolve().name if against else "the seed")
             with screen.paused():
-                print(json.dumps(shown, separators=(",", ":")) if as_json else printable(label + text))
+                print(_as_json(verdict, standing) if as_json else printable(text))
     raise typer.Exit(int(failed))
 
 
-def read_candidate(path: Path, task: "TaskInfo") -> files.Files:
-    if path.is_dir() and task.editable:
-        listed = repo.listing(path)
-        whole, refused = files.gather(path, only=_with_folders(listed))
-        if not refused:  # the judge names any edit outside the task's paths
-            return whole
-        print(printable(f"Of {path}, only what may change is looked at, since {refused[0]}."), file=sys.stderr)
-        return files.snapshot(path, only=_with_folders([name for name in listed if repo.matches(name, task.editable)]))
-    return files.snapshot(path, "solution.json" if task.format == "sol" and path.suffix == ".json" else task.entry)
+def _in_words(verdict: "Verdict", standing: "Standing | None", opponent: str) -> str:
+    from avo.run import wording
+
+    text = wording.verdict(verdict, "candidate", opponent)
+    if not standing:
+        return text
+    return "\n".join(dict.fromkeys(f"{text}\n{wording.standing(standing)}".split("\n")))  # they share notes
 
 
-def _with_folders(names: list[str]) -> set[str]:
-    return {str(part) for name in names for part in (name, *Path(name).parents)}
+def _as_json(verdict: "Verdict", standing: "Standing | None") -> str:
+    beside = {"standing": standing.model_dump(mode="json")} if standing else {}
+    return json.dumps(verdict.model_dump(mode="json") | beside, separators=(",", ":"))
 
 
 def tasks() -> None:

@@ -45,7 +45,7 @@ def connect(sitting: Sitting, resuming: bool = False) -> list[Model]:
     return [connected[index] for index in shares]
 
 
-def work(run: Run, seated: list[Model], say: Callable[[str], None]) -> str:
+def work(run: Run, island_models: list[Model], say: Callable[[str], None]) -> str:
     """One sitting, which is recorded already. Returns why it stopped."""
     assert run.memory.sitting and run.memory.sitting.search
     search = run.memory.sitting.search
@@ -55,6 +55,6 @@ def work(run: Run, seated: list[Model], say: Callable[[str], None]) -> str:
     if crew.size > 1:
         say(f"Verdicts are spread over {crew.size} devices.")
     if search.method == "agents":
-        return agents.work(crew, seated)
+        return agents.work(crew, island_models)
     operator, populate = ONE_SHOT[search.method]
-    return Sampling(search, operator, Ledger(run, lambda: populate(search)), seated, say).work(crew)
+    return Sampling(search, operator, Ledger(run, lambda: populate(search)), island_models, say).work(crew)

@@ -43,7 +43,7 @@ def run(action: Shell, sandbox: Sandbox, access: Access, public: files.Files, bu
         after, refused = files.gather(folder, skip=tuple(public.keys() - action.candidate.keys()))
         if refused and (unread := {name for name in action.candidate.keys() - after if os.path.lexists(folder / name)}):
             # New files must not crowd out the kernel, and a file that cannot be taken stays as it was.
-            old = {str(path) for name in action.candidate for path in (name, *Path(name).parents)}
+            old = files.with_folders(action.candidate)
             after = {name: action.candidate[name] for name in unread} | files.gather(folder, only=old)[0]
             refused = ["any new file", *refused]
     return ShellResult(output=output, ending=ending, files=after, refused=refused)

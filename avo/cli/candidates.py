@@ -1,0 +1,25 @@
+"""Reading a candidate that is named on the command line."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from avo import files
+from avo.tasks.scored import repo
+from avo.text import printable
+
+if TYPE_CHECKING:
+    from avo.judge.protocol import TaskInfo
+
+
+def read_candidate(path: Path, task: "TaskInfo") -> files.Files:
+    if path.is_dir() and task.editable:
+        listed = repo.listing(path)
+        whole, refused = files.gather(path, only=files.with_folders(listed))
+        if not refused:  # the judge names any edit outside the task's paths
+            return whole
+        print(printable(f"Of {path}, only what may change is looked at, since {refused[0]}."), file=sys.stderr)
+        return files.snapshot(
+            path, only=files.with_folders([name for name in listed if repo.matches(name, task.editable)])
+        )
+    return files.snapshot(path, "solution.json" if task.format == "sol" and path.suffix == ".json" else task.entry)

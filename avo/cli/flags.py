@@ -1,0 +1,125 @@
+"""The flags that every search takes, and the run and the sitting that they ask for."""
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from avo.cli.options import TASK_HELP, AllowRead, JudgeVia, NewName, Origin, Ray
+from avo.errors import UsageError
+from avo.tasks import catalog
+
+if TYPE_CHECKING:
+    from avo.memory.events import Sitting
+    from avo.run.home import Place
+
+Effort = Literal["low", "medium", "high", "xhigh", "max"]
+_MODELS = "A Claude id (default claude-opus-5-6), bedrock:ID, vertex:ID, openai:ID, responses:ID, tuner or replay:FILE."
+
+
+def _positive(value: float | None) -> float | None:
+    if value is not None and not 0 < value < math.inf:
+        raise typer.BadParameter("give a number above 0.")
+    return value
+
+
+def _temperature(value: float | None) -> float | None:
+    if value is not None and not 0 <= value <= 2:
+        raise typer.BadParameter("give a number from 0 to 2.")
+    return value
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Those that `avo run` and `avo evolve` share."""
+
+    task: Annotated[str | None, typer.Option(help=TASK_HELP)] = None
+    name: NewName = None
+    hours: Annotated[float | None, typer.Option(callback=_positive, help="Working time, over all sittings.")] = None
+    max_cost: Annotated[float | None, typer.Option(callback=_positive, help="Dollars, over all sittings.")] = None
+    max_steps: Annotated[int | None, typer.Option(min=1, help="Model replies, over all sittings.")] = None
+    model: Annotated[str | None, typer.Option(help=_MODELS)] = None
+    effort: Annotated[Effort | None, typer.Option(help="How hard the model thinks (default high).")] = None
+    temperature: Annotated[float | None, typer.Option(callback=_temperature, help="Where the model takes one.")] = None
+    max_output: Annotated[int | None, typer.Option(min=16, help="Tokens at which a reply is cut off.")] = None
+    price: Annotated[str | None, typer.Option(metavar="IN,OUT", help="Dollars per million tokens.")] = None
+    base_url: Annotated[str | None, typer.Option(help="Another server for the model.")] = None
+    context: Annotated[
+        int | None, typer.Option(min=4000, help="Tokens at which a conversation ends (default 160000).")
+    ] = None
+    origin: Origin = None
+    resume: Annotated[Path | None, typer.Option(metavar="MEMORY.json", help="Resume the run of this file.")] = None
+    allow_read: AllowRead = None
+    via: JudgeVia = None
+    ray: Ray = None
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer is shown the fields of Flags in place of the command's first parameter."""
+    shared = inspect.signature(Flags).parameters
+
+    def spread(**given: Any) -> None:
+        command(Flags(**{name: given.pop(name) for name in shared}), **given)
+
+    _, *own = inspect.signature(command).parameters.values()
+    spread.__signature__ = inspect.Signature([*own, *shared.values()])  # type: ignore[attr-defined]
+    spread.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *shared.values())}
+    spread.__name__, spread.__doc__ = command.__name__, command.__doc__
+    return spread
+
+
+def locate(flags: Flags) -> tuple["Place", str | None, "Sitting | None"]:
+    """The run, its task if one is named, and its last sitting."""
+    from avo.memory.store import Store
+    from avo.run.home import Place, home
+
+    source = catalog.locate(flags.task) if flags.task else None
+    if flags.resume:
+        place = Place.of_checkpoint(flags.resume)
+        if flags.name not in (None, place.name):
+            raise UsageError(f"{flags.resume} belongs to the run {place.name}. Leave out --run.")
+    elif source:
+        place = Place(home(), flags.name or catalog.short_name(source))
+    elif flags.name:
+        place = Place.existing(flags.name)
+    else:
+        raise UsageError("Give --task TASK (`avo tasks` lists the built-in ones), or --resume MEMORY.json.")
+    return place, source, Store(place.memory).memory.sitting if place.exists() else None
+
+
+def plan(flags: Flags, last: "Sitting | None") -> "Sitting":
+    from avo import models
+    from avo.memory.events import Budget, Sitting
+
+    if flags.base_url and not flags.base_url.startswith(("http://", "https://")):
+        raise UsageError(f"--base-url {flags.base_url} is not a web address. Begin it with http:// or https://.")
+    last = last or Sitting(model=models.DEFAULT, budget=Budget())
+    chosen, budget = models.canonical(flags.model or last.model), last.budget
+    kept = last if chosen == last.model else Sitting(model=chosen, budget=budget)
+    return Sitting(
+        model=chosen,
+        budget=Budget(
+            hours=flags.hours or budget.hours, cost=flags.max_cost or budget.cost, steps=flags.max_steps or budget.steps
+        ),
+        effort=flags.effort or kept.effort,
+        temperature=kept.temperature if flags.temperature is None else flags.temperature,
+        max_output=flags.max_output or kept.max_output,
+        price=_price(flags.price) if flags.price else kept.price,
+        base_url=flags.base_url or kept.base_url,
+        context=flags.context or kept.context,
+        allow_read=[str(path) for path in flags.allow_read] if flags.allow_read else last.allow_read,
+    )
+
+
+def _price(text: str) -> tuple[float, float]:
+    try:
+        read, written = map(float, text.split(","))
+        if 0 <= read < math.inf and 0 <= written < math.inf:
+            return read, written
+    except ValueError:
+        pass
+    raise UsageError(f"--price {text} is not two prices. Give dollars per million tokens in and out, such as 4,20.")

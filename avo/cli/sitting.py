@@ -1,0 +1,107 @@
+"""A sitting of any search, from its first line to its last. Commands import this only when they run."""
+
+import shlex
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+
+from avo import knowledge
+from avo.cli.flags import Flags
+from avo.errors import AvoError
+from avo.judge.client import Judge
+from avo.judge.protocol import Prepare
+from avo.judge.transports import Route
+from avo.memory.events import Sitting, Stopped
+from avo.models.model import Model
+from avo.run import wording
+from avo.run.home import Place
+from avo.run.opening import Say, open_run
+from avo.run.run import Run
+from avo.views import status
+from avo.views.live import Reporter, Screen
+
+Connect = Callable[[Sitting, bool], list[Model]]
+Work = Callable[[Run, list[Model], Say], str]
+
+
+def sit(flags: Flags, place: Place, source: str | None, sitting: Sitting, connect: Connect, work: Work) -> None:
+    route = Route(flags.via, flags.ray)
+    try:
+        with Screen() as screen:
+            parent = place.origin(flags.origin)
+            models = _connect(connect, sitting, None if place.route(route).far else source, place.exists())
+            with open_run(
+                place,
+                source,
+                say=screen.say,
+                progress=screen.progress,
+                allow_read=flags.allow_read or (),
+                route=route,
+                needs_device=True,
+                origin=parent,
+            ) as opened:
+                _begin(opened, sitting, models, screen)
+                _see_through(opened, work, models, screen)
+    except KeyboardInterrupt:
+        with suppress(OSError):  # after SIGHUP there is no terminal
+            print(
+                f"Stopped and saved. {_again(place, sitting)}" if place.exists() else "Stopped before a run was made."
+            )
+        raise
+
+
+def _again(place: Place, sitting: Sitting | None) -> str:
+    command = f"avo evolve --method {sitting.method}" if sitting and sitting.search else "python -m avo.agent"
+    return f"Resume with: {command} --resume {shlex.quote(str(place.memory / 'memory.json'))}"
+
+
+def _connect(connect: Connect, sitting: Sitting, source: str | None, resuming: bool) -> list[Model]:
+    """A task that cannot run here is the greater obstacle, so it is named before a missing key."""
+    try:
+        return connect(sitting, resuming)
+    except AvoError:
+        if source:
+            with Judge(source) as judge:
+                judge.ask(Prepare(self_test=False))
+        raise
+
+
+def _begin(run: Run, sitting: Sitting, models: list[Model], screen: Screen) -> None:
+    if (last := run.memory.sitting) and last.method != sitting.method:
+        screen.say(
+            f"The method changes from {last.method} to {sitting.method}. The champion, {run.memory.champion}, the "
+            "attempts and the budgets carry over. To compare methods, give each a --run of its own.",
+            "yellow",
+        )
+    run.record(sitting)
+    assert run.memory.standing
+    machine = run.memory.standing.machine
+    lines = [f"method: {sitting.method}"] * bool(sitting.search)
+    for text, count in Counter(model.description for model in models).items():
+        lines.append(f"model{f' of {count} of the {len(models)} islands' * (len(models) > 1)}: {text}")
+    screen.say("\n".join([*lines, f"device: {machine.device}", f"sandbox: {machine.sandbox}"]))
+    if any(model.window for model in models) and sitting.budget.cost is None:
+        screen.say(
+            "There is no cap on the spend: --max-cost sets one. After ten minutes each step shows where it is heading.",
+            "yellow",
+        )
+    if run.memory.task.device == "cuda" and not sitting.one_shot and (missing := knowledge.missing()):
+        screen.say(f"The knowledge base lacks {', '.join(missing)}. `avo kb fetch` downloads them.", "yellow")
+    screen.say(wording.standing(run.memory.standing))
+    run.watchers.append(Reporter(run, screen))
+
+
+def _see_through(run: Run, work: Work, models: list[Model], screen: Screen) -> None:
+    try:
+        reason = work(run, models, lambda text: screen.say(text, "yellow"))
+        run.record(Stopped(reason=reason))
+        screen.say(reason)
+        if not run.memory.verified and run.memory.champion != "v0":
+            screen.say(wording.standing(run.measure_champion(verify=True), held_out=True))
+    except KeyboardInterrupt:
+        run.record(Stopped(reason="Interrupted."))
+        raise
+    except AvoError as error:
+        run.record(Stopped(reason=str(error)))
+        raise AvoError(f"{error}\nThe run is saved. {_again(run.place, run.memory.sitting)}") from error
+    screen.say(f"{status.result(run.memory)}\nIts history: git -C {shlex.quote(str(run.place.workspace))} log", "bold")
