@@ -41,7 +41,7 @@ class Wait(BaseModel):
     """Get the result of the call that is still at work. Call it again until the result comes."""
 
 
-class Desk:
+class Dispatcher:
     """One call at a time, in a thread, so that it outlasts the client's timeout."""
 
     def __init__(self, place: Place | None, patience: float, allow_read: Sequence[Path], route: Route = HERE) -> None:
@@ -109,14 +109,14 @@ class Desk:
 
 
 def serve(place: Place | None, patience: float, allow_read: Sequence[Path], route: Route = HERE) -> None:
-    desk = Desk(place, patience, allow_read, route)
+    dispatcher = Dispatcher(place, patience, allow_read, route)
     schemas = [{"name": "start", **described(Start)}, *toolbox.schemas(), {"name": "wait", **described(Wait)}]
 
     async def list_tools(*_: object) -> types.ListToolsResult:
         return types.ListToolsResult(tools=[types.Tool(**schema) for schema in schemas])
 
     async def call_tool(_: object, request: types.CallToolRequestParams) -> types.CallToolResult:
-        answer = await desk.answer(request.name, request.arguments or {})
+        answer = await dispatcher.answer(request.name, request.arguments or {})
         return types.CallToolResult(content=[types.TextContent(text=printable(answer.text))], is_error=answer.failed)
 
     async def main() -> None:

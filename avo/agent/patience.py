@@ -14,17 +14,8 @@ from avo.run.control import Unwell
 from avo.run.run import Run
 
 LONGEST_WAIT = 300
-MACHINE_WAITS: tuple[float, ...] = (
-    2,
-    10,
-    30,
-    60,
-    120,
-    300,
-    600,
-    900,
-    1800,
-)  # about an hour, as a neighbour's job may take
+# About an hour in all, as a neighbour's job may take.
+MACHINE_WAITS: tuple[float, ...] = (2, 10, 30, 60, 120, 300, 600, 900, 1800)
 REPLY_SECONDS = 3600
 GRACE_SECONDS = 120  # for a reply that is under way when the hours run out
 

@@ -100,8 +100,8 @@ def doctor(
 
     failed = False
     with Screen() as screen:
-        for finding in examine(catalog.locate(task) if task else None, screen.progress, Route(via, ray)):
-            mark, style = ("ok", "") if finding.ok else ("FAILED", "red") if finding.needed else ("missing", "yellow")
-            screen.say(f"{mark:8}{finding.subject:12} {finding.text}", style)
-            failed |= finding.needed and not finding.ok
+        for check in examine(catalog.locate(task) if task else None, screen.progress, Route(via, ray)):
+            mark, style = ("ok", "") if check.ok else ("FAILED", "red") if check.needed else ("missing", "yellow")
+            screen.say(f"{mark:8}{check.subject:12} {check.text}", style)
+            failed |= check.needed and not check.ok
     raise typer.Exit(int(failed))

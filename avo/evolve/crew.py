@@ -1,6 +1,6 @@
-"""Several workers on one run: their model calls overlap, and each device serves one of them at a time.
+"""Several agents or samplers on one run: their model calls overlap, and each device serves one of them at a time.
 
-Each worker is a thread that holds the crew's lock except while it waits, so the journal and git see one at a time.
+Each is a thread at a desk. It holds the crew's lock except while it waits, so the journal and git see one at a time.
 """
 
 import threading
@@ -19,7 +19,7 @@ from avo.run.run import Judged, Run
 
 
 class _Halted(BaseException):
-    """The sitting is over, and this worker may touch nothing more."""
+    """The sitting is over, and this thread may touch nothing more."""
 
 
 class Crew:
@@ -111,7 +111,7 @@ class Crew:
         def call() -> None:
             try:
                 answer.set_result(model.reply(prompt))
-            except Exception as error:  # noqa: BLE001 - the worker raises it
+            except Exception as error:  # noqa: BLE001 - the desk's thread raises it
                 answer.set_exception(error)
 
         self._asking += 1
@@ -166,7 +166,7 @@ class Overlapping:
 
 
 class Desk(Run):
-    """The run as one worker sees it. The journal, the lineage and the watchers are the run's own."""
+    """The run as one agent or sampler sees it. The journal, the lineage and the watchers are the run's own."""
 
     judge: Borrowed
 

@@ -23,7 +23,7 @@ class Ledger:
         self.unjudged: dict[int, Replied] = {}
         self.uncommitted: dict[str, tuple[Attempted, int | None]] = {}
         """Those that beat the champion and are not yet versions, each with its island."""
-        self.programs: dict[str, int] = {}
+        self.fingerprints: dict[str, int] = {}
         """The step that first made each fingerprint."""
         self.rewriters: set[str] = set()
         """Models whose diffs kept failing."""
@@ -72,7 +72,7 @@ class Ledger:
             return
         order, entry = attempt.sample.order, Entry.of(attempt)
         island = order.island if self._same_method else None
-        self.programs[attempt.sample.program] = order.step
+        self.fingerprints[attempt.sample.program] = order.step
         self._thoughts.append(entry)
         failure = [entry.idea, f"That was {verdict.outcome}: {verdict.reason}", *verdict.notes]
         self._close(order, "\n".join(failure) if verdict.failed else "")

@@ -10,7 +10,7 @@ from avo.evolve.edits import LANGUAGES, START, texts
 from avo.evolve.operators import Guide
 from avo.evolve.populations import Member
 from avo.files import Files
-from avo.memory.events import Form, Search
+from avo.memory.events import EditForm, Search
 from avo.memory.state import Memory
 from avo.run import wording
 from avo.text import shorten
@@ -25,7 +25,9 @@ def system(search: Search) -> str:
     return search.system or _sentences("system")
 
 
-def question(guide: Guide, form: Form, memory: Memory, read: Callable[[str], Files], profile: str, room: int) -> str:
+def question(
+    guide: Guide, form: EditForm, memory: Memory, read: Callable[[str], Files], profile: str, room: int
+) -> str:
     """`room` is in characters. The parent has the first claim on it, and the other programs get what is left."""
     parent = texts(read(guide.parent.commit))
     current = _program(guide.parent, parent, guide.results, memory, room)

@@ -20,7 +20,7 @@ from avo.evolve.populations import traits
 from avo.files import Files
 from avo.judge.client import Judge
 from avo.judge.protocol import Action, Built, Compare, Compile, Profile, Result, Test, Verdict
-from avo.memory.events import Discarded, Form, Opened, Order, Replied, Sample, Search
+from avo.memory.events import Discarded, EditForm, Opened, Order, Replied, Sample, Search
 from avo.models.model import Finished, Model, Prompt, Unavailable, Unreadable
 from avo.run.control import Refused, Unwell
 from avo.text import printable
@@ -36,7 +36,7 @@ _CHARACTERS_A_TOKEN = 1.2  # of the window: code takes about 2.5 a token, and ha
 
 @dataclass
 class Sampling:
-    """What the workers share."""
+    """What the samplers share."""
 
     search: Search
     operator: Operator
@@ -55,8 +55,8 @@ class Sampling:
         self.uncommitted = [a for a, _ in self.ledger.uncommitted.values() if a.against == crew.run.memory.champion]
         if self.unjudged:
             self.say(f"Replies that the last sitting left unjudged come first: {len(self.unjudged)}.")
-        workers = [Worker(crew, self) for _ in range(self.search.parallel or crew.size + 3)]
-        return crew.work([(worker, worker.work) for worker in workers])
+        samplers = [Sampler(crew, self) for _ in range(self.search.parallel or crew.size + 3)]
+        return crew.work([(sampler, sampler.work) for sampler in samplers])
 
     def once(self, text: str) -> None:
         if text not in self.announced:
@@ -64,7 +64,7 @@ class Sampling:
             self.say(text)
 
 
-class Worker(Desk):
+class Sampler(Desk):
     def __init__(self, crew: Crew, shared: Sampling) -> None:
         super().__init__(crew)
         self._shared, self._ledger, self._patience = shared, shared.ledger, Patience(self)
@@ -121,7 +121,7 @@ class Worker(Desk):
                 shared.once(f"{model.name} refuses a prompt ({cause}), so it is asked with the parent alone.")
         raise AvoError(f"The model's service refuses even the shortest prompt ({cause}). Check the model's flags.")
 
-    def _form(self, model: Model, guide: Guide) -> Form:
+    def _form(self, model: Model, guide: Guide) -> EditForm:
         if model.name in self._ledger.rewriters:
             failed = f"{FAILED_DIFFS} of {model.name}'s last {OF_DIFFS} diffs did not apply"
             self._shared.once(f"{failed}, so it is now asked for whole files.")
@@ -132,7 +132,7 @@ class Worker(Desk):
     def _profile(self, commit: str) -> str:
         profiles = self._shared.profiles
         if commit not in profiles and not self.memory.task.by_command:
-            self.judge.device()  # another worker may be taking the same profile
+            self.judge.device()  # another sampler may be taking the same profile
             if commit not in profiles:
                 try:
                     profiled = self.ask(Profile(candidate=self.lineage.files(commit)))
@@ -161,8 +161,8 @@ class Worker(Desk):
                 raise Unusable("refused", reply.text)
             parent = self.files_of(order.parent)
             candidate = edits.apply(reply.text, parent, self.memory.task.entry, cut=reply.stop != "done")
-            program = self._claim(candidate, parent, order)
-            sample = Sample(order=order, program=program, traits=traits(candidate, self.files_of("v0")))
+            fingerprint = self._claim(candidate, parent, order)
+            sample = Sample(order=order, program=fingerprint, traits=traits(candidate, self.files_of("v0")))
             judged = self.benchmark(edits.idea(reply.text), candidate, sample)
             if judged.remembered:
                 self.record(Discarded(order=order, cause="repeated", detail=f"It is {judged.attempt.name} again."))
@@ -178,14 +178,14 @@ class Worker(Desk):
         """The fingerprint of a program that is new."""
         if candidate == parent:
             raise Unusable("unchanged", f"It is {order.parent} as it was.")
-        program = self._fingerprint(candidate)
+        fingerprint = self._fingerprint(candidate)
         for name in dict.fromkeys((order.parent, self.memory.champion, "v0")):
-            if program == self._fingerprint(self.files_of(name)):
+            if fingerprint == self._fingerprint(self.files_of(name)):
                 cause = "unchanged" if name == order.parent else "repeated"
                 raise Unusable(cause, f"It is the same program as {name}.")  # type: ignore[arg-type]
-        if (first := self._ledger.programs.setdefault(program, order.step)) != order.step:
+        if (first := self._ledger.fingerprints.setdefault(fingerprint, order.step)) != order.step:
             raise Unusable("repeated", f"It is the same program as that of step {first}.")
-        return program
+        return fingerprint
 
     def _fingerprint(self, candidate: Files) -> str:
         return self.ask(Compile(candidate=candidate)).fingerprint or files.digest(candidate)

@@ -34,9 +34,8 @@ _CALLS = {
 MACHINES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}  # column above, AUDIT_ARCH value
 # These are refused only for some values of one argument: socket families that reach a network, and F_SETSIG.
 _ONLY = {"socket": (0, (2, 10, 17, 40)), "fcntl": (1, (10,))}
-_IGNORED = (
-    "setpgid",
-)  # it does nothing and reports success: ninja, and so every torch extension, gives up on an error
+# It does nothing and reports success: ninja, and so every torch extension, gives up on an error.
+_IGNORED = ("setpgid",)
 
 _libc = ctypes.CDLL(None, use_errno=True)
 

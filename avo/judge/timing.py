@@ -56,7 +56,7 @@ class Race:
         self._probes = probes
         self.programs, self.lanes, self._site, self._scratch = list(programs), lanes, site, scratch
         self.conditions: list[str] = []
-        self._shared = 0
+        self._crowded = 0
         self._replicates: list[Any] = []
 
     @property
@@ -66,7 +66,7 @@ class Race:
 
     @property
     def disturbed(self) -> bool:
-        return 2 * self._shared >= len(self._replicates)
+        return 2 * self._crowded >= len(self._replicates)
 
     def replicate(self, screen: bool = False, brief: bool = False) -> None:
         """Fresh workers, a warm-up, then whole passes over the cases.
@@ -96,7 +96,7 @@ class Race:
                     raise error.at(probe.source.name, sides[0].name) from None
             sides[0].check_libraries()
         self._replicates.append(times)
-        self._shared += self._site.device.shared
+        self._crowded += self._site.device.crowded
         self.conditions += ["No core was free of other processes, so rates may read low."] * self.disturbed
 
     def _start(self, stack: ExitStack) -> list[Contender]:

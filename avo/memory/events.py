@@ -10,7 +10,7 @@ from avo.judge.protocol import Standing, TaskInfo, Verdict
 FORMAT = 1
 
 Method = Literal["best-of-n", "free", "insight", "full", "islands", "agents"]
-Form = Literal["diff", "rewrite"]
+EditForm = Literal["diff", "rewrite"]
 Waste = Literal["unchanged", "repeated", "no code", "cut short", "bad edit", "refused", "unjudged"]
 
 
@@ -57,7 +57,7 @@ class Search(BaseModel):
 
     method: Method
     parallel: int | None = Field(default=None, ge=1, le=64)
-    edits: Form | None = None
+    edits: EditForm | None = None
     population: int = Field(default=5, ge=2)
     islands: int = Field(default=3, ge=1, le=64)
     seats: list[Seat] = []
@@ -140,7 +140,7 @@ class Order(BaseModel):
     step: int = 0
     parent: str
     island: int
-    form: Form
+    form: EditForm
 
 
 class Sample(BaseModel):

@@ -43,7 +43,7 @@ class Tune(Tool):
         if failure := run.ask(Test(candidate=candidate)).failure:
             raise Refused(f"Tuning starts from files that pass the test. {wording.headline(failure)}")
         left = run.hours_left()
-        search = Search(run, candidate, knobs, min(self.minutes * 60, math.inf if left is None else left * 3600))
+        search = KnobSearch(run, candidate, knobs, min(self.minutes * 60, math.inf if left is None else left * 3600))
         search.explore(self.trials)
         best = search.winner()
         if best == search.start:
@@ -60,7 +60,7 @@ class Tune(Tool):
         return f"{report}.\n{describe(run, judged)}"
 
 
-class Search:
+class KnobSearch:
     """Each setting is screened against the present values. Screens only rank: the gate then measures afresh."""
 
     def __init__(self, run: Run, candidate: Files, knobs: dict[str, recipe.Knob], seconds: float) -> None:

@@ -19,7 +19,7 @@ from avo.tasks import catalog
 
 
 @dataclass(frozen=True)
-class Finding:
+class Check:
     subject: str
     ok: bool
     text: str
@@ -33,18 +33,16 @@ def gpu_capability() -> int | None:
         return None
 
 
-def examine(task: str | None, progress: Progress, route: Route = HERE) -> Iterator[Finding]:
+def examine(task: str | None, progress: Progress, route: Route = HERE) -> Iterator[Check]:
     """Without a task, the CPU's attention task and the best fit for the GPU are tried."""
-    yield Finding("Python", True, sys.version.split()[0], True)
-    yield _finding("git", True, lambda: _need(shutil.which("git"), "Not found. Install git."))
+    yield Check("Python", True, sys.version.split()[0], True)
+    yield _check("git", True, lambda: _need(shutil.which("git"), "Not found. Install git."))
     key = next(
         (f"{name} is set" for name in ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN") if os.environ.get(name)), None
     )
-    yield _finding(
-        "API key", False, lambda: _need(key, "Set ANTHROPIC_API_KEY. --model tuner and `avo call` need none.")
-    )
+    yield _check("API key", False, lambda: _need(key, "Set ANTHROPIC_API_KEY. --model tuner and `avo call` need none."))
     if route.far:
-        yield (reached := _finding("judge", True, lambda: _far_machine(progress, route)))
+        yield (reached := _check("judge", True, lambda: _far_machine(progress, route)))
         if not reached.ok:
             return
     else:
@@ -57,17 +55,15 @@ def examine(task: str | None, progress: Progress, route: Route = HERE) -> Iterat
         yield from _try_task(best, progress, route)
 
 
-def _this_machine(task: str | None) -> Iterator[Finding]:
-    yield _finding("C compiler", task is None, lambda: toolchain.host().version)
-    yield _finding(
+def _this_machine(task: str | None) -> Iterator[Check]:
+    yield _check("C compiler", task is None, lambda: toolchain.host().version)
+    yield _check(
         "sandbox", False, lambda: _need(sandbox.choose_mode() != "none" and sandbox.describe(), sandbox.describe())
     )
     torch = find_spec("torch") and "installed"
-    yield _finding(
-        "torch", False, lambda: _need(torch, "Not installed, so the CPU baseline is NumPy. pip install torch")
-    )
-    yield _finding("GPU", False, lambda: "; ".join(card.describe() for card in nvml.visible()))
-    yield _finding("nvcc", False, lambda: toolchain.nvcc().version)
+    yield _check("torch", False, lambda: _need(torch, "Not installed, so the CPU baseline is NumPy. pip install torch"))
+    yield _check("GPU", False, lambda: "; ".join(card.describe() for card in nvml.visible()))
+    yield _check("nvcc", False, lambda: toolchain.nvcc().version)
 
 
 def _far_machine(progress: Progress, route: Route) -> str:
@@ -77,23 +73,23 @@ def _far_machine(progress: Progress, route: Route) -> str:
     return f"reached by {route}; sandbox: {machine.sandbox}; {versions}"
 
 
-def _try_far_gpu(progress: Progress, route: Route) -> Iterator[Finding]:
+def _try_far_gpu(progress: Progress, route: Route) -> Iterator[Check]:
     try:
         with Judge("mha_cuda", progress, route=route) as judge:
             device = judge.ask(Prepare(self_test=False)).device
     except AvoError as error:
-        yield Finding("GPU", False, str(error), not isinstance(error, NoDevice))
+        yield Check("GPU", False, str(error), not isinstance(error, NoDevice))
         return
-    yield Finding("GPU", True, device, False)
+    yield Check("GPU", True, device, False)
     capability = re.search(r"sm_(\d+)", device)
     yield from _try_task(catalog.runnable(int(capability[1]) if capability else None)[0], progress, route)
 
 
-def _finding(subject: str, needed: bool, look: Callable[[], str]) -> Finding:
+def _check(subject: str, needed: bool, look: Callable[[], str]) -> Check:
     try:
-        return Finding(subject, True, look(), needed)
+        return Check(subject, True, look(), needed)
     except AvoError as error:
-        return Finding(subject, False, str(error), needed)
+        return Check(subject, False, str(error), needed)
 
 
 def _need(found: object, fix: str) -> str:
@@ -102,34 +98,34 @@ def _need(found: object, fix: str) -> str:
     return str(found)
 
 
-def _try_task(task: str, progress: Progress, route: Route) -> Iterator[Finding]:
+def _try_task(task: str, progress: Progress, route: Route) -> Iterator[Check]:
     name = catalog.short_name(task)
     with Judge(task, progress, route=route) as judge:
         try:
             machine, described = judge.ask(Prepare()), judge.ask(Describe())
             if failure := judge.ask(Test(candidate=described.seed)).failure:
                 raise AvoError(f"The seed is {failure.outcome}: {failure.reason}")
-            yield Finding(name, True, f"the seed builds and is right on {machine.device}", True)
+            yield Check(name, True, f"the seed builds and is right on {machine.device}", True)
             if described.task.device == "cuda":
                 yield from measuring(judge.ask(Profile(candidate=described.seed)))
         except AvoError as error:
-            yield Finding(name, False, str(error), True)
+            yield Check(name, False, str(error), True)
 
 
-def measuring(profiled: Profiled) -> Iterator[Finding]:
+def measuring(profiled: Profiled) -> Iterator[Check]:
     """One profile goes the rest of the way: the seed is timed beside the baselines, and then the profilers run."""
     if not (standing := profiled.standing):
-        yield Finding("timing", False, profiled.failure.reason if profiled.failure else profiled.refusal, True)
+        yield Check("timing", False, profiled.failure.reason if profiled.failure else profiled.refusal, True)
         return
     first, left_out = standing.cases[0], [note for note in standing.notes if "is left out" in note]
     seconds = next(iter(first.seconds.values()))
     conditions = [note for note in standing.notes if note not in left_out]
-    yield Finding("timing", True, " ".join([f"{first.case} takes {seconds * 1e3:.3g} ms.", *conditions]), True)
+    yield Check("timing", True, " ".join([f"{first.case} takes {seconds * 1e3:.3g} ms.", *conditions]), True)
     for name, ratio in standing.over.items():
-        yield Finding("baseline", True, f"the seed is at {ratio.speedup:.2f}× of {name}", False)
-    yield from (Finding("baseline", False, note, False) for note in left_out)
+        yield Check("baseline", True, f"the seed is at {ratio.speedup:.2f}× of {name}", False)
+    yield from (Check("baseline", False, note, False) for note in left_out)
     lines = [line for section in profiled.sections for line in section.lines]
     faults = [line for line in lines if line.startswith(("No kernel times", "No counters", "No SASS"))]
     if not lines[0].startswith("Profile of"):
         faults = [" ".join(lines)]
-    yield Finding("profiler", not faults, " ".join(faults) or lines[0], False)
+    yield Check("profiler", not faults, " ".join(faults) or lines[0], False)

@@ -26,7 +26,7 @@ class Device(Protocol):
     turn_seconds: float
     """Short calls are repeated on distinct inputs until a turn lasts about this long."""
 
-    shared: bool
+    crowded: bool
     """The last `cores` were busy with another process."""
 
     def arch(self) -> str:

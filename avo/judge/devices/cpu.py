@@ -28,7 +28,7 @@ class Cpu:
     def __init__(self, threads: int = 1) -> None:
         self._threads, self._allowed = threads, os.sched_getaffinity(0)
         self.processor = processor()
-        self.shared = False
+        self.crowded = False
 
     def arch(self) -> str:
         return os.uname().machine
@@ -54,7 +54,7 @@ class Cpu:
         load = dict(enumerate(psutil.cpu_percent(0.03, percpu=True)))
         # Among idle cores take the last: core 0 serves most interrupts.
         chosen = sorted(self._allowed, key=lambda core: (load.get(core, 0) > 50, -core))[: self._threads]
-        self.shared = load.get(chosen[-1], 0) > 50
+        self.crowded = load.get(chosen[-1], 0) > 50
         return set(chosen)
 
     def arena(self) -> AbstractContextManager[None]:

@@ -17,7 +17,7 @@ _ARENA_SHARE = 10  # a kernel, v0 and three baselines may be up at once, beside 
 
 class Cuda:
     gpu = True
-    shared = False
+    crowded = False
     turn_seconds = 0.02  # on an H100, turns this long repeat within 0.3%, and single calls of 1 ms within 2.3%
 
     def __init__(self, task: str, arch: str | None) -> None:

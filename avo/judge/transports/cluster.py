@@ -88,8 +88,8 @@ class _Actor:
 
 
 class OnRay(Far):
-    def __init__(self, route: Route, seat: int = 0) -> None:
-        super().__init__(route, seat)
+    def __init__(self, route: Route, number: int = 0) -> None:
+        super().__init__(route, number)
         self._gpu: bool | None = None
         """Whether it reserves one. Not known until a judge has read the task."""
         self._fleet = [self]
@@ -111,7 +111,7 @@ class OnRay(Far):
         return super().exchange(request, progress)
 
     def others(self, gpu: bool) -> list[Self]:
-        others = [self._sibling(seat) for seat in range(1, self._gpus() if self._gpu else len(self._nodes()))]
+        others = [self._sibling(number) for number in range(1, self._gpus() if self._gpu else len(self._nodes()))]
         self._fleet += others
         for other in others:
             other._gpu, other._fleet = self._gpu, self._fleet
@@ -130,14 +130,14 @@ class OnRay(Far):
         nodes, on_node = self._nodes(), self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
         if not nodes:
             raise Lost("the cluster has no node left")
-        return _Actor(self._ray, scheduling_strategy=on_node(nodes[self._seat % len(nodes)], soft=False))
+        return _Actor(self._ray, scheduling_strategy=on_node(nodes[self._number % len(nodes)], soft=False))
 
     def _attempt(self, request: Request, progress: Progress) -> Reply:
         """After a node is lost the rest of the fleet may hold every GPU. Then two judges take turns on one."""
         link = self
         if self._gpu and not self._connection and self._ray.available_resources().get("GPU", 0) < 1:
             working = [other for other in self._fleet if other._connection and other._connection.has_task]
-            link = working[self._seat % len(working)] if working else self
+            link = working[self._number % len(working)] if working else self
         with link._turn:
             return Far._attempt(link, request, progress)
 

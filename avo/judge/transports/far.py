@@ -52,10 +52,10 @@ class _Connection:
 
 
 class Far:
-    """Behind the command of `--judge-via`. `seat` is the number of its device among those that the route reaches."""
+    """Behind the command of `--judge-via`. `number` is that of its device among those that the route reaches."""
 
-    def __init__(self, route: Route, seat: int = 0) -> None:
-        self._route, self._seat = route, seat
+    def __init__(self, route: Route, number: int = 0) -> None:
+        self._route, self._number = route, number
         self._cargo: Cargo | None = None
         self._hello: Hello | None = None
         self._connection: _Connection | None = None
@@ -78,14 +78,14 @@ class Far:
 
     def others(self, gpu: bool) -> list[Self]:
         assert self._hello
-        return [self._sibling(seat) for seat in range(1, self._hello.cards if gpu else 1)]
+        return [self._sibling(number) for number in range(1, self._hello.cards if gpu else 1)]
 
     def close(self) -> None:
         self._closed.set()
         self._drop()
 
-    def _sibling(self, seat: int) -> Self:
-        other = type(self)(self._route, seat)
+    def _sibling(self, number: int) -> Self:
+        other = type(self)(self._route, number)
         other._cargo, other._hello = self._cargo, self._hello
         return other
 
@@ -113,7 +113,7 @@ class Far:
                 stream = self._open(progress)
                 connection = self._connection = _Connection(stream, Line(stream, SILENCE_SECONDS))
                 self._hello = self._greet(connection, progress)
-            parcel = Parcel(request=request, cargo=None if connection.has_task else self._cargo, card=self._seat)
+            parcel = Parcel(request=request, cargo=None if connection.has_task else self._cargo, card=self._number)
             connection.has_task = True
             if isinstance(request.do, Shell):
                 return _shell(connection, parcel, request.do.workspace, progress)
