@@ -30,7 +30,7 @@ def _pattern(glob: str) -> re.Pattern[str]:
     return re.compile(".*" if parts == ["."] else "".join(wild.get(part, re.escape(part)) for part in parts) + "(/.*)?")
 
 
-def _git(root: Path, *arguments: str, given: str = "") -> subprocess.CompletedProcess[bytes]:
+def git(root: Path, *arguments: str, given: str = "") -> subprocess.CompletedProcess[bytes]:
     plain = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
     command = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", "-C", str(root), *arguments]
     return subprocess.run(command, capture_output=True, env=plain, input=os.fsencode(given))
@@ -41,9 +41,9 @@ def _names(done: subprocess.CompletedProcess[bytes]) -> list[str]:
 
 
 def ignored(root: Path, names: Iterable[str]) -> set[str]:
-    if _names(_git(root, "check-ignore", "-z", "--stdin", given=".\0")):
+    if _names(git(root, "check-ignore", "-z", "--stdin", given=".\0")):
         return set()  # the rules are those of a repository around it, which knows nothing of this folder
-    return set(_names(_git(root, "check-ignore", "-z", "--stdin", given="\0".join(names))))
+    return set(_names(git(root, "check-ignore", "-z", "--stdin", given="\0".join(names))))
 
 
 def listing(root: Path, without: Sequence[Path] = ()) -> list[str]:
@@ -58,7 +58,7 @@ def listing(root: Path, without: Sequence[Path] = ()) -> list[str]:
 
 
 def _listed(root: Path) -> Iterator[str]:
-    names = _names(_git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard"))
+    names = _names(git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard"))
     if not names:
         yield from _walk(root, root)
     for name in names:
@@ -93,7 +93,7 @@ def copy(root: Path, revision: str | None, target: Path, without: Sequence[Path]
 
 def _extract(root: Path, revision: str, target: Path) -> list[str]:
     with tempfile.NamedTemporaryFile() as file:
-        done = _git(root, "archive", "--format=tar", f"--output={file.name}", "--end-of-options", revision)
+        done = git(root, "archive", "--format=tar", f"--output={file.name}", "--end-of-options", revision)
         if done.returncode:
             cause = one_line(done.stderr.decode(errors="replace"), 200)
             raise UsageError(f"{root} has no revision {revision!r} ({cause}). Correct `revision`, or remove it.")
