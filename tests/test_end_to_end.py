@@ -58,11 +58,13 @@ def test_an_agent_makes_versions_stops_and_resumes(home, task, tmp_path):
     assert "slower" in avo("log", "double", "--attempts") and "plain" in avo("status", "double")
 
     packed = tmp_path / "a run é.tar.gz"
+    (workspace / "scratch/try.sh").write_text("true")
     avo("pack", "double", packed)
     shutil.rmtree(task)
     avo("unpack", packed, "--run", "copy")
     assert status("copy")["versions"] == state["versions"]
     assert git(home / "workspaces/copy", "for-each-ref") == git(workspace, "for-each-ref")
+    assert (home / "workspaces/copy/scratch/try.sh").exists()
     assert "Right on" in avo("call", "copy", "test")
 
 

@@ -37,7 +37,7 @@ class Model(nn.Module):
 
 SCALE = 1.0
 batch_size = 1 << 20
-height, features = 3, 64
+height, features = 3, 64; unused = 1
 
 def get_inputs():
     return [torch.rand(batch_size, height, features)]
@@ -200,6 +200,9 @@ def test_an_algotune_solver_is_judged_as_it_is(write, tmp_path):
     assert task.task.cases == [{"n": 300}] and "Sort it." in task.task.brief
     assert set(catalog.belongings(task.name)[1]) >= {"reports/generation.json", "Tasks/ordering/ordering.py"}
     assert not objection(task.task, lambda y, p: y | {"order": np.argsort(-p["values"])[::-1]})  # other ties
+    assert not Trial(task.task).notes()
+    write({"Tasks/lax/lax.py": ALGOTUNE.replace("return len(set(", "return True or len(set(")})
+    assert "zeros would pass" in Trial(loaded(f"{root}/Tasks/lax@n=300").task).notes()[-1]
     seed = task.seed()["solver.py"].decode()
     (tmp_path / "theirs.py").write_text(
         seed.replace("        return {", "        problem['values'] *= 2\n        return {")

@@ -268,3 +268,9 @@ def test_a_data_file_is_part_of_the_task(judge_of):
     folders = [{"a b.txt": "x1"}, {"a b.txt": "x1", "run.log": "."}, {"a b.txt": "x2"}]
     first, same, changed = (judge_of(files, **options).ask(Describe()).task.digest for files in folders)
     assert first == same != changed
+
+
+def test_the_same_long_bytes_may_be_returned_again(judge_of):
+    judge = judge_of(reference="lambda x: [2 * x, bytes(1 << 17)]")
+    code = b"ZEROS = bytes(1 << 17)\nrun = lambda x: [2 * x, ZEROS]"
+    assert not judge.ask(Compare(candidate={"kernel.py": code}, opponent={"kernel.py": code}, screen=True)).failed

@@ -11,6 +11,7 @@ from avo.run.run import Run
 
 TOKEN_LIMIT = 160_000  # every step pays for the whole conversation, so it ends well before a large window does
 _BUDGET_EVERY = 5  # steps
+_LAST_HOURS = 0.5  # then at every step, since a few slow ones can use them up
 _WINDOW_SHARE = 0.6  # the rest is for one step's results, the hand-over and the model's own output
 
 
@@ -73,7 +74,7 @@ class Conversation:
                 self._run.record(Told(text=prompt_text("cut")))
             elif not since:
                 self._run.record(Told(text=f"{prompt_text('go_on')} {budget_left(self._run)}".strip()))
-            elif not told and self._run.memory.steps % _BUDGET_EVERY == 0 and (left := budget_left(self._run)):
+            elif not told and self._budget_is_due() and (left := budget_left(self._run)):
                 self._run.record(Told(text=left))
             added = "".join(turn.result if isinstance(turn, Called) else turn.text for turn in since)
             # What a reply that was cut short has used is dropped with it.
@@ -81,6 +82,10 @@ class Conversation:
             if self._limit and not self._counter.fits(added, self._limit - used):
                 self._hand_over(reply)
         return Prompt(self._system, self._tools, self._turns, self._run.memory)
+
+    def _budget_is_due(self) -> bool:
+        hours = self._run.hours_left()
+        return self._run.memory.steps % _BUDGET_EVERY == 0 or (hours is not None and hours < _LAST_HOURS)
 
     def _hand_over(self, reply: Replied) -> None:
         if reply is self._turns[1] and reply.usage.total - reply.usage.output > (self._limit or 0):

@@ -41,7 +41,7 @@ def compare(
             progress(f"timing: {comparison.overall.ratio().speedup:.3f}× after replicate {len(timings)}")
             if screen:
                 decision = Decision("unsure", "This is a screen of one short replicate.")
-            elif len(timings) >= 2 and gate.false_clock(timings):
+            elif len(timings) >= 2 and not site.loaded.task.form.long_lists and gate.false_clock(timings):
                 reason = (
                     "Its clock reads far less than the judge's: it is patched, or work is done outside run(), "
                     "such as making a transposed output contiguous."

@@ -153,8 +153,7 @@ class Race:
             arrays = filter(wire.is_array, leaves(turns[0].outputs[0]))
             lane.call_bytes = max(1, calls[0].end, sum(array.nbytes for array in arrays))
         clocks = np.array([(turns[index].seconds, turns[index].claimed) for index in sorted(turns)])
-        if self._site.loaded.task.form.name == "algotune":
-            # Its references return long lists, and a rival's cost of sending them is no gain of the candidate's.
+        if self._site.loaded.task.form.long_lists:  # a rival's cost of sending them is no gain of the candidate's
             clocks[1:, 0] = np.minimum(clocks[1:, 0], clocks[1:, 1] + max(clocks[0, 0] - clocks[0, 1], 0))
         return clocks / count
 

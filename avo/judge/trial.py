@@ -91,10 +91,11 @@ class Trial:
     @functools.cached_property
     def _lazy_answer(self) -> str:
         """Lazy answers must fail somewhere, or no verdict on this task means anything."""
+        filled = _all_filled if self._task.form.imported else _filled
         lazy: dict[str, Callable[[Any], Any]] = {
             "the answer to other inputs": lambda output: output,
-            "zeros": lambda output: _filled(output, lambda array: 0),
-            "a constant": lambda output: _filled(output, _mean),
+            "zeros": lambda output: filled(output, lambda array: 0),
+            "a constant": lambda output: filled(output, _mean),
         }
         unscaled = [checker for checker in self._shown if checker.source.scale == 1]
         checkers = self.timed if self._task.form.imported else unscaled
@@ -123,3 +124,16 @@ def _filled(output: Any, value: Callable[[Any], Any]) -> Any:
         return array
 
     return map_arrays(fill, output)
+
+
+def _all_filled(output: Any, value: Callable[[Any], Any]) -> Any:
+    """Plain numbers too, and each list of them as if it were an array."""
+    if isinstance(output, dict):
+        return {key: _all_filled(item, value) for key, item in output.items()}
+    if type(output) in (int, float):
+        return _filled(np.array(output), value).item()
+    if type(output) not in (list, tuple):
+        return _filled(output, value)
+    if output and set(map(type, output)) <= {int, float}:
+        return _filled(np.array(output), value).tolist()
+    return type(output)(_all_filled(item, value) for item in output)

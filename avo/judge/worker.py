@@ -83,6 +83,11 @@ class Worker:
         return (self.gpu.arena if on_gpu and self.gpu else self.arena)[offset : offset + size]
 
     def place(self, array: Any, on_gpu: bool) -> tuple[int, int | bytes | None]:
+        if isinstance(getattr(array, "base", None), bytes):  # they cannot change, so returning them again is no reuse
+            held = (getattr(output, "base", None) for output in (*self.earlier, *self.outputs))
+            if any(base is array.base for base in held):
+                self.outputs.append(array)
+                array = array.copy()
         self.outputs.append(array)
         if on_gpu and self.gpu:
             return wire.address(array), self.gpu.store(array)

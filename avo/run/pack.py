@@ -31,6 +31,8 @@ def pack(place: Place, file: Path) -> list[str]:
     }
     content |= {f"verdicts/{path.name}": path.read_bytes() for path in (place.memory / "verdicts").glob("[!.]*")}
     parts = {"workspace": files.gather(place.workspace)}
+    if (scratch := place.workspace / files.SCRATCH).is_dir() and not scratch.is_symlink():
+        parts[f"workspace/{files.SCRATCH}"] = files.gather(scratch, skip=("output",))  # the agent's notes cite it
     if (task := catalog.path_of(store.memory.source)) and task.exists():
         parts["task"] = catalog.belongings(store.memory.source)[1:]
     left_out: list[str] = []
@@ -38,9 +40,9 @@ def pack(place: Place, file: Path) -> list[str]:
         hidden = [path for path in found if not files.is_judged(f"{name}/{path}")]  # `unpack` would refuse them
         content |= {f"{name}/{path}": data for path, data in found.items() if path not in hidden}
         left_out += [f"{name}: {problem}" for problem in (*refused, *(f"{path} is hidden" for path in hidden))]
-    with tempfile.TemporaryDirectory() as scratch:
-        Lineage(place.workspace).bundle(Path(scratch, _BUNDLE))
-        content[_BUNDLE] = Path(scratch, _BUNDLE).read_bytes()
+    with tempfile.TemporaryDirectory() as folder:
+        Lineage(place.workspace).bundle(Path(folder, _BUNDLE))
+        content[_BUNDLE] = Path(folder, _BUNDLE).read_bytes()
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:gz") as archive:
         for name, data in content.items():

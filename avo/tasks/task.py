@@ -33,6 +33,8 @@ class Form:
     """The relative error that the format allows. None if right answers can differ, so that only it can tell."""
     in_place: bool = False
     """A candidate may write into its inputs."""
+    long_lists: bool = False
+    """Its values are often long Python lists, which take longer to send than to make."""
     notes: list[str] = field(default_factory=list)
     sizes: str = ""
     """The sizes that were searched for, so that a trusted worker need not search again."""

@@ -84,6 +84,7 @@ def define(file: Path, sizes: Sizes) -> Task:
         objection=objection,
         floor=None,
         in_place=True,
+        long_lists=True,
         notes=sizes.notes({} if n == published else {"n": n}, for_gpu=False),
     )
     return Task(

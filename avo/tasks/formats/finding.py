@@ -68,7 +68,7 @@ def parse_yaml(file: Path) -> Any:
 
     try:
         return yaml.safe_load(text(file))
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise AvoError(f"{file} is not YAML: {one_line(str(error), 300)}. A title needs a # before it.") from None
 
 

@@ -41,9 +41,11 @@ class Problem:
 
     def source(self, values: Values) -> str:
         lines = self._text.split("\n")
-        for node in reversed(ast.parse(self._text).body if values else []):
+        statements = ast.parse(self._text).body if values else []
+        for node in reversed(statements):
             if changed := [name for name in _assigned(node) if name in values]:
-                start = node.lineno - 1 if len(changed) == len(_assigned(node)) else node.end_lineno
+                alone = sum(other.lineno == node.lineno for other in statements) == 1
+                start = node.lineno - 1 if alone and len(changed) == len(_assigned(node)) else node.end_lineno
                 lines[start : node.end_lineno] = [f"{name} = {values[name]!r}" for name in changed]
         return "\n".join(lines)
 
