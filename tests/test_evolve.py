@@ -417,3 +417,21 @@ def test_objects_are_those_that_git_would_write(tmp_path):
     git(folder, "gc", "--quiet")
     assert lineage.find("refs/attempts/a1") == commit and lineage.files(commit) == candidate
     lineage.close()
+
+
+def test_a_projects_config_also_judges_it(home, tmp_path, monkeypatch):
+    project, sources = tmp_path / "project", []
+    project.mkdir()
+    for name in ("evaluator.py", "initial_program.py", "config.yaml", "other.yaml", "../outside.yaml"):
+        (project / name).write_text("evaluator: {timeout: 5, max_retries: 1}" * name.endswith("yaml"))
+    monkeypatch.setattr("avo.cli.sitting.sit", lambda _flags, _place, source, *_: sources.append(source))
+
+    def call(config):
+        arguments = ["evolve", "--task", str(project), "--config", str(project / config)]
+        return CliRunner().invoke(cli.app, arguments, catch_exceptions=False).output
+
+    for config in ("other.yaml", "config.yaml"):
+        assert call(config).endswith(f"{config}: evaluator.max_retries.\n")
+    assert sources == [str(project / "other.yaml"), str(project / "evaluator.py")]
+    with pytest.raises(UsageError, match=r"sets evaluator\.timeout, but the task is judged by"):
+        call("../outside.yaml")

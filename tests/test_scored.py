@@ -10,13 +10,17 @@ from conftest import ROOT, git, use
 from scored_simulation import NOISES, simulate
 
 from avo.agent.briefing import briefing
+from avo.cli.candidates import read_candidate
 from avo.errors import AvoError, UsageError
+from avo.export import export
 from avo.judge import protocol, sandbox
 from avo.judge.client import Judge
 from avo.judge.faults import Rejected
 from avo.judge.scored import gate, reading
 from avo.judge.scored.stage import Stage
 from avo.judge.serving import service_for
+from avo.judge.transports import far
+from avo.judge.transports.host import Host
 from avo.run import ablation, opening
 from avo.run.home import Place
 from avo.tasks.scored import finding, marks, repo
@@ -85,7 +89,7 @@ def test_an_exact_score_is_taken_once_and_the_checkout_stays_as_it_is(serve, pro
     assert "only as honest" in verdict.notes[-1]
     assert judge.compare({"src/a.sh": "A=1 # nothing"}).outcome == "same"
     assert judge.compare({"src/b.sh": None, "src/c.sh": "A=2"}).difference == -9
-    assert judge.runs == 4
+    assert judge.runs == 5  # only the gain is scored twice
     assert git(project, "status", "--porcelain") == before
 
 
@@ -94,11 +98,57 @@ def test_direction_and_min_gain(serve):
     assert [judge.compare({"src/b.sh": f"B={b}"}).outcome for b in (8, 9, 12)] == ["faster", "same", "slower"]
 
 
-def test_a_single_file_stands_for_the_entry(serve):
+def test_only_a_file_on_the_command_line_stands_for_the_entry(serve, tmp_path):
     judge = serve(entry="src/b.sh")
-    seed = judge.ask(protocol.Describe()).seed
-    verdict = judge.ask(protocol.Compare(candidate={"src/b.sh": b"B=11"}, opponent=seed))
+    described = judge.ask(protocol.Describe())
+    write(tmp_path, {"mine.sh": "B=11"})
+    candidate = read_candidate(tmp_path / "mine.sh", described.task)
+    verdict = judge.ask(protocol.Compare(candidate=candidate, opponent=described.seed))
     assert verdict.score == 12 and "Only src/b.sh" in verdict.notes[-1]
+    assert judge.compare({"src/a.sh": None, "src/b.sh": "B=11"}).score == 11
+
+
+def test_luck_does_not_win_on_an_exact_task(serve):
+    verdict = serve().compare({"src/a.sh": "A=1$(date +%N)"})
+    assert verdict.outcome == "wrong" and "the same files scored" in verdict.reason
+
+
+def test_nor_where_exactness_is_only_detected():
+    assert gate.decide(np.array([[0.9, 0.5]] * 5 + [[0.8, 0.5]]), 0, 0.01) is None
+
+
+def test_scores_in_different_units_are_converted_or_refused(serve):
+    judge = serve(command=". src/a.sh; echo score: $A ${UNIT:-s}", direction="minimize")
+    assert judge.compare({"src/a.sh": "A=950 UNIT=ms"}).difference == pytest.approx(0.05)
+    verdict = judge.compare({"src/a.sh": "A=0.5 UNIT=weeks"})
+    assert verdict.outcome == "wrong" and "'week' for the candidate and 's' for the opponent" in verdict.reason
+
+
+def test_git_works_in_the_shell_of_one_of_several_agents(serve, tmp_path):
+    judge, desk = serve(), tmp_path / "run/agents/1"
+    desk.mkdir(parents=True)
+    git(tmp_path / "run", "init", "-q", "-b", "lineage")
+    (desk / ".git").symlink_to("../../.git")
+    seed = judge.ask(protocol.Describe()).seed
+    action = protocol.Shell(
+        command="git branch --show-current", candidate=seed, workspace=desk, knowledge={}, timeout=60
+    )
+    assert judge.ask(action).output.strip() == "lineage"
+
+
+def test_hidden_files_reach_a_far_judge_but_stray_keys_do_not(project, tmp_path):
+    write(project, {".editorconfig": "", ".github/ci.yml": "", ".env.example": "", ".env": "KEY=1"})
+    git(project, "add", ".env.example")
+    task = str(declare(project))
+    cargo = far._pack(task)
+    assert ".env" not in cargo.files and [problem.split()[0] for problem in cargo.left_out] == ["'.env'"]
+    write(project, {".gitignore": "*.o\ndata/\n.env\n"})
+    host, cargo, copy = Host(tmp_path / "far", {}, []), far._pack(task), tmp_path / "far" / project.name
+    host._unload(cargo, task)
+    assert repo.listing(copy) == repo.listing(project) and not (copy / ".git").exists()
+    assert repo.ignored(copy, ["src/a.o", "src/c.sh"]) == {"src/a.o"}
+    with pytest.raises(AvoError, match="cannot be part of a task"):
+        host._unload(cargo.model_copy(update={"files": {".git/config": b""}}), task)
 
 
 def test_exactness_is_detected_and_a_false_claim_of_it_is_named(serve):
@@ -233,16 +283,30 @@ def test_a_mistake_in_the_task_is_named(serve, keys, words):
         ("loss: 3\rloss: 2.5e-1\nval_loss: 9\n", "loss", 0.25),
         ("\x1b[1mrate\x1b[0m = 1,234.5 a second", "rate", 1234.5),
         ('{"a": 1}\nnoise\n{\n "val": {"loss": -2}\n}\n{"b": 1}\n{broken', "val.loss", -2),
+        ("time: 950 ms", "time", 0.95),
+        ("time: 1.02 s, loss: 3", "time", 1.02),
+        ("time: 1:02.5", "time", 62.5),
+        ("time: 1:02:03", "time", 3723),
+        ("time=1m2.5s", "time", 62.5),
+        ("time: 2 min: 1", "time", 2),
+        ('{"time": "2 hours 1 min"}', "time", 7260),
         ("INFO {'top 1': .5, 'b': 2}", "top 1", 0.5),
     ],
 )
 def test_reading_a_score(output, metric, score):
-    assert reading.read(output, metric, None).score == score
+    assert reading.read(output, metric, None).score == pytest.approx(score)
 
 
 @pytest.mark.parametrize(
     ("output", "outcome"),
-    [("s: 1\ns: NaN", "wrong"), ('{"s": Infinity}', "wrong"), ('{"s": null}', "wrong"), ("s: info", "broken")],
+    [
+        ("s: 1\ns: NaN", "wrong"),
+        ('{"s": Infinity}', "wrong"),
+        ('{"s": null}', "wrong"),
+        ("s: info", "broken"),
+        ("s: 1,5", "wrong"),
+        ("s: 1:2", "wrong"),
+    ],
 )
 def test_no_usable_score(output, outcome):
     with pytest.raises(Rejected) as caught:
@@ -278,7 +342,13 @@ def test_runs_kept_in_the_repository_are_no_part_of_it(project):
 
 
 def test_a_whole_run_on_the_example(home, tmp_path, monkeypatch, serve):
-    folder = shutil.copytree(ROOT / "examples/bin_packing", tmp_path / "bins")
+    folder = shutil.copytree(ROOT / "examples/bin_packing", tmp_path / "their répo/sub folder/bins")
+    theirs = folder.parents[1]
+    git(theirs, "init", "-q")
+    git(theirs, "config", "user.name", "t")
+    git(theirs, "config", "user.email", "t@t")
+    git(theirs, "add", ".")
+    git(theirs, "commit", "-qm", "start")
     monkeypatch.setattr(opening, "judge_for", lambda task, *_, **__: serve(task))
     place = Place(home, "bins")
     with opening.open_run(place, str(finding.find(folder))) as run:
@@ -304,6 +374,10 @@ def test_a_whole_run_on_the_example(home, tmp_path, monkeypatch, serve):
     with opening.open_run(place, str(folder / "task.toml")) as run:
         assert run.memory.champion == "v1" and run.memory.attempts[0].difference == gain
     assert status.log(place, attempts=False).split("v1")[1] == log.split("v1")[1]
+    command = export(place, tmp_path / "my patches").split("In your repository: ")[1].splitlines()[0]
+    subprocess.run(command, shell=True, cwd=theirs, check=True)
+    assert (folder / "packer.py").read_bytes() == (place.workspace / "packer.py").read_bytes()
+    assert git(theirs, "show", "--name-only", "--format=").strip() == "sub folder/bins/packer.py"
 
 
 EVALUATOR = """
@@ -318,6 +392,8 @@ EVALUATOR = """
 
     def evaluate_stage2(path):
         exec(open(path).read(), values := {})
+        if "second" not in values:
+            return {"stage2_passed": 0.0, "error": 0.0}
         return EvaluationResult({"combined_score": values["second"]}, {"hint": b"try more"})
 
     def evaluate(path):
@@ -347,6 +423,7 @@ def test_openevolve_stages_and_artifacts(serve, evolving):
         ("first=0.5; second=3", "slower", "under the threshold of 0.6"),
         ("first=0; more={'error': 'no good'}", "wrong", "no good"),
         ("first=0; more={'error': 99}", "wrong", "stops earlier"),
+        ("first=1; more={'combined_score': 99}", "wrong", "stops earlier"),
         ("import absent_package", "broken", "package absent_package is missing"),
         ("import time; time.sleep(600)", "broken", "within its `timeout`"),
     ):

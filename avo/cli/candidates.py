@@ -22,4 +22,6 @@ def read_candidate(path: Path, task: "TaskInfo") -> files.Files:
         return files.snapshot(
             path, only=files.with_folders([name for name in listed if repo.matches(name, task.editable)])
         )
+    if task.editable:
+        return files.snapshot(path, repo.ALONE)
     return files.snapshot(path, "solution.json" if task.format == "sol" and path.suffix == ".json" else task.entry)

@@ -10,10 +10,13 @@ import typer
 from avo.cli.flags import Flags, locate, plan, with_flags
 from avo.cli.options import Json
 from avo.errors import UsageError
+from avo.tasks import catalog
+from avo.tasks.scored import finding
 from avo.text import printable
 
 if TYPE_CHECKING:
     from avo.memory.events import Search
+    from avo.run.home import Place
 
 Method = Literal["best-of-n", "free", "insight", "full", "islands", "agents"]
 _ONE_SHOT = ("best-of-n", "free", "insight", "full", "islands")
@@ -61,8 +64,9 @@ def evolve(
         if given[name] and chosen not in takers:
             raise UsageError(f"{flag} has no effect on --method {chosen}. It is for {', '.join(takers)}.")
     settings: dict[str, Any] = dict(last.search) if last and last.search and last.method == chosen else {}
+    source = _task(place, source, flags, config)
     if config:
-        flags = _configure(config, chosen, flags, settings)
+        flags = _configure(config, chosen, flags, settings, source)
     if flags.model or chosen not in methods.ON_ISLANDS:
         settings.pop("seats", None)
     search = _search(settings | {name: value for name, value in given.items() if value} | {"method": chosen}, islands)
@@ -72,7 +76,46 @@ def evolve(
     sit(flags, place, source, sitting, methods.connect, methods.work)
 
 
-def _configure(path: Path, method: str, flags: Flags, settings: dict[str, Any]) -> Flags:
+def _project(source: str | None) -> Path | None:
+    """The folder of an OpenEvolve project."""
+    file = catalog.path_of(source) if source else None
+    return finding.project(file) if file and file.suffix != ".toml" and finding.find(file) else None
+
+
+def _task(place: "Place", source: str | None, flags: Flags, config: Path | None) -> str | None:
+    """A project's folder leaves its config open: it is that of --config, or else the run's own."""
+    from avo.memory.store import Store
+    from avo.tasks.scored.openevolve import config_file
+
+    stored = Store(place.memory).memory.source if place.exists() else None
+    if not (source and (project := _project(source)) and Path(flags.task or "").expanduser().is_dir()):
+        return source or (stored if _project(stored) else None)
+    if not config:
+        return stored if _project(stored) == project else source
+    wanted = str(config.resolve())
+    return (
+        wanted
+        if _project(wanted) == project and (stored == wanted or config_file(Path(source)) != Path(wanted))
+        else source
+    )
+
+
+def _unapplied(path: Path, keys: list[str], source: str | None) -> list[str]:
+    """Of the keys that the search has no use for, those that the task does not apply either."""
+    from avo.tasks.scored.openevolve import APPLIED, config_file
+
+    if not (source and (project := _project(source))):
+        return keys
+    used = config_file(Path(source))
+    if (judging := APPLIED.intersection(keys)) and not (used and used.samefile(path)):
+        raise UsageError(
+            f"{path} sets {min(judging)}, but the task is judged by {used or 'the defaults'}. "
+            f"Put the file in {project} and give that folder as --task, for a new run."
+        )
+    return [key for key in keys if key not in APPLIED]
+
+
+def _configure(path: Path, method: str, flags: Flags, settings: dict[str, Any], source: str | None) -> Flags:
     """The command line comes before the file, and the file before the last sitting."""
     from avo.evolve import config
 
@@ -84,9 +127,9 @@ def _configure(path: Path, method: str, flags: Flags, settings: dict[str, Any]) 
     overridden = {name: None for name in found.flags if getattr(flags, name) is not None}
     settings |= found.search
     settings["seats"] = [seat.model_copy(update=overridden) for seat in settings.get("seats", [])]
-    if found.ignored:
-        key = " The key is read from OPENAI_API_KEY." * any(name.endswith("api_key") for name in found.ignored)
-        print(printable(f"Not honoured in {path}: {', '.join(found.ignored)}.{key}"))
+    if ignored := _unapplied(path, found.ignored, source):
+        key = " The key is read from OPENAI_API_KEY." * any(name.endswith("api_key") for name in ignored)
+        print(printable(f"Not honoured in {path}: {', '.join(ignored)}.{key}"))
     return dataclasses.replace(flags, **{name: value for name, value in found.flags.items() if name not in overridden})
 
 

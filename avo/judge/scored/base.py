@@ -65,8 +65,8 @@ class Base:
                 )
 
     def whole(self, candidate: Files) -> Files:
-        """The entry alone stands for the seed with that file replaced. Otherwise, what is missing is deleted."""
-        return self.seed | candidate if candidate.keys() == {self.entry} else candidate
+        """What a candidate lacks is deleted, unless the command line says that it was given as one file."""
+        return self.seed | {self.entry: candidate[repo.ALONE]} if candidate.keys() == {repo.ALONE} else candidate
 
     def admit(self, candidate: Files) -> None:
         for name, content in candidate.items():

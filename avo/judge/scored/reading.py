@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from avo.judge.faults import Rejected
+from avo.judge.scored.units import NUMBER, quantity
 from avo.text import one_line, printable, shorten
 
-_NUMBER = r"[-+]?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|[-+]?(?:nan|inf(?:inity)?)\b"
 _PACKAGES = {
     "bs4": "beautifulsoup4",
     "cv2": "opencv-python",
@@ -40,6 +40,7 @@ class Sample:
     depth: float = 0
     """How far through its stages an evaluator went."""
     printed: str = ""
+    unit: str = ""
 
     def feedback(self) -> list[str]:
         lines = [", ".join(f"{one_line(name, 60)} {value:.6g}" for name, value in self.metrics.items())]
@@ -94,19 +95,28 @@ def read(output: str, metric: str, pattern: str | None) -> Sample:
     artifacts = {name: str(text) for name, text in given.items()} if isinstance(given, dict) else {}
     if isinstance(error := report.get("error"), str) and error:
         raise Rejected("wrong", explained(f"The command reports an error: {one_line(error, 500)}", output, artifacts))
-    plain = rf"(?i)(?<![\w.-])(?-i:{re.escape(metric)})[\"']?[ \t]*[:=][ \t]*({_NUMBER})"
-    values = [_flat(report)[metric]] if report else re.findall(pattern or plain, output, re.MULTILINE)
+    plain = rf"(?i)(?<![\w.-])(?-i:{re.escape(metric)})[\"']?[ \t]*[:=][ \t]*((?:{NUMBER})(?:[:,._]\d+)*)"
+    values = [_flat(report)[metric]] if report else _mentions(pattern or plain, output)[-1:]
     if not values:
         form = f"a match for {pattern}" if pattern else f'`{metric}: 1.5`, or JSON such as {{"{metric}": 1.5}}'
         raise Rejected("broken", explained(f"The command printed no {metric}. It should print {form}.", output))
-    score = _number(values[-1])
+    score, unit = quantity(values[-1][:200]) if isinstance(values[-1], str) else (_number(values[-1]), "")
     if not math.isfinite(score) or abs(score) > 1e150:  # beyond that, a variance overflows
         value = one_line(str(values[-1]), 60)
         raise Rejected("wrong", explained(f"{metric} is {value}, which is no usable number.", output, artifacts))
     depth = _number(report.pop("avo_depth", 0))
     numbers = {name: _number(value) for name, value in _flat(report).items() if not isinstance(value, str)}
     finite = [(name, value) for name, value in numbers.items() if math.isfinite(value)]
-    return Sample(score, dict(finite[:_MAX_METRICS]) | {metric: score}, artifacts, depth, output[-10_000:])
+    return Sample(score, dict(finite[:_MAX_METRICS]) | {metric: score}, artifacts, depth, output[-10_000:], unit)
+
+
+def _mentions(pattern: str, output: str) -> list[str]:
+    """Each with the rest of its line, where its unit is."""
+    found = [(hit[1] or "", output[hit.end(1) : hit.end(1) + 60]) for hit in re.finditer(pattern, output, re.MULTILINE)]
+    return [
+        text.strip() + ("" if re.match(r"[,.\d]", rest) else rest.partition("\n")[0]) * bool(text)
+        for text, rest in found
+    ]
 
 
 def _objects(output: str) -> Iterator[tuple[dict[str, Any], str]]:
@@ -130,6 +140,6 @@ def _flat(report: dict[str, Any], levels: int = 5) -> dict[str, Any]:
 
 def _number(value: Any) -> float:
     try:
-        return float(re.sub(r",(?=\d{3}(?!\d))", "", value) if isinstance(value, str) else value)
+        return float(value)
     except (TypeError, ValueError, OverflowError):
         return math.nan

@@ -226,6 +226,11 @@ class ScoredService:
         """A score of each side, taken in a random order."""
         order = random.SystemRandom().sample(list(sides), len(sides))
         samples = {name: self._sample(name, sides[name], reuse, f", run {number}") for name in order}
+        if len({sample.unit for sample in samples.values()}) > 1:
+            units = " and ".join(f"{samples[name].unit!r} for {name}" for name in sides)
+            raise Rejected(
+                "wrong", f"The unit of {self._spec.metric} is {units}. Have the command print one unit, or JSON."
+            )
         return [samples[name] for name in sides]
 
     def _merits(self, turns: list[list[Sample]]) -> Any:
@@ -283,7 +288,10 @@ class ScoredService:
         while True:
             merits = self._merits(turns)
             if spec.exact:
-                return turns, gate.decide_exact(merits[0, 0], merits[0, 1], spec.min_gain)
+                exact = gate.decide_exact(merits[0, 0], merits[0, 1], spec.min_gain)
+                if exact.outcome == "faster":  # the task is exact, but a candidate may bring chance of its own
+                    self._sample(_CANDIDATE, sides[_CANDIDATE], stage=" once more")
+                return turns, exact
             least, resolution = (
                 (spec.min_gain, 0.01 * abs(merits[:, 1].mean())) if spec.metric else (MIN_GAIN, RESOLUTION)
             )

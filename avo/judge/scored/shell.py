@@ -28,7 +28,7 @@ def run(action: Shell, runner: Runner, base: Base, root: Path) -> ShellResult:
         knowledge = {} if files.KNOWLEDGE in taken else action.knowledge
         access = replace(
             access,
-            read=[*access.read, action.workspace],
+            read=[*access.read, action.workspace, (action.workspace / ".git").resolve()],
             write=[*access.write, scratch],
             shown={folder / files.KNOWLEDGE / name: path for name, path in knowledge.items()},
             env=access.env | GIT_ENVIRONMENT,

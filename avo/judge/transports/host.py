@@ -77,6 +77,8 @@ class Host:
             return
         self._roots = cargo.root, self._folder / (cargo.root.name or "task")
         for name, content in cargo.files.items():
+            if {"", "..", ".git"} & set(name.casefold().split("/")):
+                raise AvoError(f"{name!r} cannot be part of a task. Move it out of {cargo.root}.")
             path = self._roots[1] / name
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)

@@ -88,18 +88,23 @@ def evaluate(module: Any, program: str, settings: dict[str, Any]) -> dict[str, A
     names = ["evaluate_stage1", "evaluate_stage2", "evaluate_stage3"] if staged else ["evaluate"]
     metrics: dict[str, Any] = {}
     artifacts: dict[str, Any] = {}
-    remarks, stages = {}, 0
-    for name, threshold in zip(names, [-math.inf, *settings["cascade_thresholds"]], strict=False):
+    remarks, depth = {}, 0
+    thresholds = [-math.inf, *settings["cascade_thresholds"]]
+    for stage, (name, threshold) in enumerate(zip(names, thresholds, strict=False), 1):
         if not hasattr(module, name):
             break
-        if stages and not fitness(metrics, ["error"]) >= threshold:
-            remarks["cascade"] = f"stopped after stage {stages}, under the threshold of {threshold:g}"
+        if stage > 1 and not fitness(metrics, ["error"]) >= threshold:
+            remarks["cascade"] = f"stopped after stage {stage - 1}, under the threshold of {threshold:g}"
             break
         result = call(getattr(module, name), program, settings["timeout"])
         metrics.pop("error", None)
         metrics |= result.metrics
         artifacts |= result.artifacts or {}
-        stages += 1
+        # An evaluator may catch a crash and return no score, which leaves that of the stage before.
+        if "combined_score" in result.metrics:
+            depth = 2 * stage + 1
+        elif "combined_score" not in metrics and result.metrics.keys() - {"error", "timeout", f"stage{stage}_passed"}:
+            depth = 2 * stage
     score = fitness(metrics, settings["features"])
     if "combined_score" not in metrics:
         remarks["combined_score"] = "the evaluator gave none, so the mean of its metrics counts"
@@ -111,7 +116,7 @@ def evaluate(module: Any, program: str, settings: dict[str, Any]) -> dict[str, A
     return {str(name): float(value) for name, value in metrics.items() if is_number(value)} | {
         "combined_score": score,
         "artifacts": {str(name): text(value)[:_ARTIFACT_CHARACTERS] for name, value in shown.items()},
-        "avo_depth": 2 * stages + ("combined_score" in metrics),
+        "avo_depth": depth,
         **({"error": error} if isinstance(error, str) else {}),
     }
 

@@ -12,6 +12,11 @@ from avo.files import Files
 from avo.tasks.scored import repo
 
 CONFIGS = (".yaml", ".yml")
+_PRIVATE = re.compile(
+    r"(^|/)\.(env|netrc|npmrc|pypirc|pgpass|ssh|aws|azure|gnupg|kube|docker/|config/|(.*[^a-z])?"
+    r"(env|keys?|tokens?|secrets?|passwords?|credentials?|history)\b)",
+    re.IGNORECASE,
+)
 
 
 def find(path: Path) -> Path | None:
@@ -70,19 +75,24 @@ def belongings(path: Path) -> tuple[Path, Files, list[str]]:
             own = re.sub(rb"(?m)^[ \t]*revision\b", b"# revision", own)  # the copy has no history
         else:
             folder, names = source, repo.listing(source, [source / name for name in read])
-        found, left_out = _take({(source / name).relative_to(root).as_posix(): folder / name for name in names})
-    left_out = [f"{name}, which the task only reads" for name in read] + left_out
+        private = set() if revision else set(filter(_PRIVATE.search, names)) - repo.tracked(source)
+        found, left_out = _take(
+            {(source / name).relative_to(root).as_posix(): folder / name for name in names if name not in private}
+        )
+    left_out = [
+        *(f"{name}, which the task only reads" for name in read),
+        *(f"{name!r} may hold keys, and git neither tracks nor ignores it" for name in sorted(private)),
+        *left_out,
+    ]
     more = [f"{len(left_out) - 10:,} more files"] * (len(left_out) > 10)
     return root, found | {path.relative_to(root).as_posix(): own}, left_out[:10] + more
 
 
 def _take(places: dict[str, Path]) -> tuple[Files, list[str]]:
     found, left_out, room = {}, [], files.MAX_BYTES
-    for relative, file in sorted(places.items(), key=lambda item: item[1].lstat().st_size):
-        if file.name.startswith(".git"):
-            continue
-        if file.is_symlink() or not files.is_judged(relative) or not os.access(file, os.R_OK):
-            left_out.append(f"{relative!r} is a link, hidden or unreadable")
+    for relative, file in sorted(places.items(), key=lambda item: ("/." in f"/{item[0]}", item[1].lstat().st_size)):
+        if file.is_symlink() or not os.access(file, os.R_OK):
+            left_out.append(f"{relative!r} is a link or unreadable")
         elif (room := room - file.stat().st_size) < 0:
             left_out.append(f"{relative!r} takes the total past {files.MAX_BYTES >> 20} MiB")
         else:

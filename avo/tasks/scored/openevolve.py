@@ -16,6 +16,9 @@ from avo.text import one_line
 
 _DRIVER = ".avo/driver.py"
 _START_SECONDS = 10
+_LIMITS = ("timeout", "memory_limit_mb", "cascade_evaluation", "cascade_thresholds", "enable_artifacts")
+APPLIED = {"avo", *(f"evaluator.{key}" for key in _LIMITS)}
+"""The keys of a config that decide how a candidate is judged."""
 
 
 class _Section(BaseModel):

@@ -13,6 +13,8 @@ from pathlib import Path
 from avo.errors import UsageError
 from avo.text import one_line
 
+ALONE = ".entry"
+"""Names a single file that replaces the entry of the seed. It is hidden, so no workspace or version can hold it."""
 _NEVER = {".git", "__pycache__", "openevolve_output"}
 _RUN = re.compile(r"(.*/)?memory/([^/]+)/journal\.jsonl")
 
@@ -41,9 +43,19 @@ def _names(done: subprocess.CompletedProcess[bytes]) -> list[str]:
 
 
 def ignored(root: Path, names: Iterable[str]) -> set[str]:
-    if _names(git(root, "check-ignore", "-z", "--stdin", given=".\0")):
-        return set()  # the rules are those of a repository around it, which knows nothing of this folder
-    return set(_names(git(root, "check-ignore", "-z", "--stdin", given="\0".join(names))))
+    check, given = ("check-ignore", "-z", "--stdin"), "\0".join(names)
+    if not given:
+        return set()
+    if git(root, *check, given=".\0").returncode == 1:
+        return set(_names(git(root, *check, given=given)))
+    # No repository knows this folder, as with the copy on a far judge. Its own .gitignore files still count.
+    with tempfile.TemporaryDirectory() as empty:
+        git(Path(empty), "init", "-q", "--bare", "--template=")
+        return set(_names(git(root, f"--git-dir={empty}", "--work-tree=.", *check, given=given)))
+
+
+def tracked(root: Path) -> set[str]:
+    return set(_names(git(root, "ls-files", "-z", "--recurse-submodules")))
 
 
 def listing(root: Path, without: Sequence[Path] = ()) -> list[str]:
