@@ -1,30 +1,32 @@
-"""The runs in examples/ are stored runs of format 1, which every release must open whole."""
+"""The examples, and a run as the first release stored it, which every later one must open whole."""
 
 import json
 import platform
 import subprocess
 
 import pytest
-from conftest import ROOT, avo, git
+from conftest import ROOT, git
 
 from avo import files
 from avo.judge import recipe
 from avo.judge.client import Judge
 from avo.judge.protocol import Test as Check
 from avo.memory.store import Store
+from avo.run.pack import unpack
+from avo.views import status
 
 CHAMPION = ROOT / "examples/mha_cpu/champion"
 
 
-@pytest.mark.parametrize("name", ["mha_cpu", "gqa_cpu"])
-def test_a_stored_run_opens_whole(home, name):
-    avo("unpack", ROOT / "examples" / name / "run.tar.gz")
+@pytest.mark.parametrize("file", ["tests/data/format1", "examples/mha_cpu/run", "examples/gqa_cpu/run"])
+def test_a_stored_run_opens_whole(home, file):
+    name = (place := unpack(ROOT / f"{file}.tar.gz", None)).name
     from_checkpoint = Store(home / "memory" / name).memory
     (home / "memory" / name / "memory.json").unlink()
     store = Store(home / "memory" / name)
     assert not store.damaged and store.memory.versions == from_checkpoint.versions
     assert (store.memory.steps, store.memory.notes) == (from_checkpoint.steps, from_checkpoint.notes)
-    assert json.loads(avo("status", name, "--json"))["speedup"] > 3
+    assert status.as_json(place)["speedup"] > 3
     assert "× v0)" in git(home / "workspaces" / name, "log", "--format=%s")
 
 

@@ -106,8 +106,8 @@ def test_a_champion_stands_at_its_own_measurement_and_never_at_a_product_of_step
     assert page.figures["cases"]["layout"]["yaxis"]["title"]["text"] == "ms, lower is better"
 
 
-def test_the_example_has_its_published_figures(home):
-    page = Page(report.render(pack.unpack(ROOT / "examples/mha_cpu/run.tar.gz", None)))
+def test_a_real_run_shows_its_figures(home):
+    page = Page(report.render(pack.unpack(ROOT / "tests/data/format1.tar.gz", None)))
     assert "v4 against v0 3.96×" in page.text and "v4 against SDPA 1.66×" in page.text and "Verified." in page.text
     assert [round(y) for y in page.trace("v4", "cases")["y"]] == [51, 57, 61, 59, 48, 51, 53, 55]
     assert "held-out" in page.figures and not page.figures["paired"]["layout"]["annotations"]
