@@ -57,7 +57,7 @@ class Ordering(Task):
 
     def generate_problem(self, n, random_seed=1):
         rng = np.random.default_rng(random_seed)
-        return {"values": rng.integers(9, size=n), "padding": rng.bytes(70_000)}
+        return {"values": rng.integers(9, size=n), "padding": rng.bytes(70_000), "lists": [[1], [[1] * 13000]]}
 
     def solve(self, problem):
         return {"order": np.argsort(problem["values"]).tolist(), "echo": problem["padding"][::-1]}
@@ -200,6 +200,8 @@ def test_an_algotune_solver_is_judged_as_it_is(write, tmp_path):
     assert task.task.cases == [{"n": 300}] and "Sort it." in task.task.brief
     assert set(catalog.belongings(task.name)[1]) >= {"reports/generation.json", "Tasks/ordering/ordering.py"}
     assert not objection(task.task, lambda y, p: y | {"order": np.argsort(-p["values"])[::-1]})  # other ties
+    short, long = Source(task.task, {"n": 3}).inputs()[0]["lists"]
+    assert short == [1] and (long.dtype, long.shape) == (float, (1, 13000))
     assert not Trial(task.task).notes()
     write({"Tasks/lax/lax.py": ALGOTUNE.replace("return len(set(", "return True or len(set(")})
     assert "zeros would pass" in Trial(loaded(f"{root}/Tasks/lax@n=300").task).notes()[-1]

@@ -55,7 +55,8 @@ def load(stored: dict[str, str]) -> Call:
         array[:] = content
         return array
 
-    inputs = wire.unpack(bytes.fromhex(stored["message"]), fetch)
+    with open(f"{stored['file']}.message", "rb") as message:
+        inputs = wire.unpack(message.read(), fetch)
     run = importlib.import_module(os.environ["AVO_MODULE"]).run
     return lambda: run(*inputs)
 

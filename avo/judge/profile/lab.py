@@ -144,4 +144,5 @@ def _store(source: Source, path: Path) -> dict[str, str]:
         for piece in call.pieces:
             file.seek(piece.offset)
             file.write((piece.content.cpu().numpy() if piece.on_gpu else piece.content).data)
-    return {"case": source.name, "file": str(path), "message": call.message.hex()}
+    path.with_suffix(".message").write_bytes(call.message)
+    return {"case": source.name, "file": str(path)}

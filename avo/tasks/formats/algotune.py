@@ -5,8 +5,12 @@ import logging
 import re
 import sys
 import types
+import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from avo.errors import AvoError
 from avo.tasks.formats import finding, sources
@@ -14,11 +18,15 @@ from avo.tasks.formats.sizes import Sizes
 from avo.tasks.task import Case, Form, Task
 from avo.text import one_line
 
+_LONG_LIST_BYTES = 100 << 10
+
 BRIEF = """\
 An AlgoTune task. In solver.py, define a class `Solver` with `solve(self, problem, **kwargs)`. There is no run(). \
 Work in `__init__` is not timed. An answer is right if `is_solution` accepts it. Return plain Python values or new \
-NumPy arrays, never a buffer that is used again. Any installed package may be used. C goes through build.toml \
-(`docs` explains it), and Cython through a setup.py.
+NumPy arrays, never a buffer that is used again. Any installed package may be used. For C, put \
+`[lib]`, `sources = ["lib.c"]` and `flags = ["-O3"]` in build.toml, and `avo.native.load("lib")` gives a ctypes \
+library. Cython goes through a setup.py. A list of numbers over 100 kB comes as a float array. The generator is not \
+shown, but `test` shows what a solver prints.
 
 {description}"""
 
@@ -41,6 +49,17 @@ def _published_size(file: Path) -> int | None:
     sizes = finding.parse_json(finding.text(report), report) if report else {}
     entry = sizes.get(file.stem) if isinstance(sizes, dict) else None
     return entry.get("n") if isinstance(entry, dict) else None
+
+
+def _as_stored(value: Any) -> Any:
+    """AlgoTune's solvers get a problem as its data sets keep it, where a long list of numbers is a float array."""
+    if isinstance(value, dict):
+        return {key: _as_stored(item) for key, item in value.items()}
+    if isinstance(value, list) and value and isinstance(value[0], list | int | float | np.number):
+        with suppress(ValueError, TypeError, OverflowError, RuntimeWarning), warnings.catch_warnings(action="error"):
+            array = np.asarray(value, dtype=float)
+            return array if array.nbytes > _LONG_LIST_BYTES else value
+    return type(value)(map(_as_stored, value)) if type(value) in (list, tuple) else value
 
 
 def _as_solver(source: str, name: str) -> str:
@@ -91,7 +110,7 @@ def define(file: Path, sizes: Sizes) -> Task:
         brief=BRIEF.format(description=finding.text(description) if description.exists() else "").strip(),
         cases=[{"n": n}],
         scales=(),
-        inputs=lambda rng, n: (task.generate_problem(n, random_seed=sources.seed_from(rng)),),
+        inputs=lambda rng, n: (_as_stored(task.generate_problem(n, random_seed=sources.seed_from(rng))),),
         reference=task.solve,
         threads=sizes.threads,
         time_limit=120,
