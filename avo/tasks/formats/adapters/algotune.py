@@ -5,6 +5,9 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 _here, _built = Path(__file__).parent, Path.home() / "built"
 if (_here / "setup.py").exists():
@@ -13,4 +16,15 @@ if (_here / "setup.py").exists():
         subprocess.run([sys.executable, "setup.py", "-q", "build_ext", "--inplace"], cwd=_built, check=True)
     sys.path.insert(0, str(_built))
 
-run = importlib.import_module("solver").Solver().solve
+_solver = importlib.import_module("solver").Solver()
+
+
+def _finished(value: Any) -> Any:
+    """JAX returns an array before it has computed it."""
+    if isinstance(value, dict) and "jax" in sys.modules:
+        return {key: _finished(item) for key, item in value.items()}
+    return np.asarray(value) if hasattr(value, "block_until_ready") else value
+
+
+def run(problem: Any) -> Any:
+    return _finished(_solver.solve(problem))
