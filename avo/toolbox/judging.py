@@ -62,4 +62,5 @@ class Commit(Tool):
             tie = wording.verdict(version.verdict, version.name, run.memory.champion)
             return f"Committed {version.name} as a stepping stone. The champion is still {run.memory.champion}.\n{tie}"
         gain = f"{wording.ratio(version.verdict)} against {version.against}"
-        return f"Committed {version.name}, the new champion: {gain}. Timed again, briefly:\n{wording.standing(version.standing)}"
+        again = f"Timed again, briefly:\n{wording.standing(version.standing)}"
+        return f"Committed {version.name}, the new champion: {gain}. {again}"
