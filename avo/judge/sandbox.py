@@ -27,7 +27,7 @@ PACKAGE = Path(__file__).resolve().parents[1]
 _STAGED = ("native.py", "judge/confine.py", "judge/nvcc.py", "judge/wire.py", "judge/worker.py", "judge/worker_gpu.py")
 _SYSTEM = (
     *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/sys", "/nix/store"),
-    *("/etc/alternatives", "/etc/ld.so.cache", "/etc/passwd", "/etc/group", "/etc/localtime"),
+    *("/etc/alternatives", "/etc/ld.so.cache", "/etc/passwd", "/etc/group", "/etc/localtime", "/etc/R"),
 )
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 _PASSED_ON = (

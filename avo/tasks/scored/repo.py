@@ -110,5 +110,6 @@ def _extract(root: Path, revision: str, target: Path) -> list[str]:
             cause = one_line(done.stderr.decode(errors="replace"), 200)
             raise UsageError(f"{root} has no revision {revision!r} ({cause}). Correct `revision`, or remove it.")
         with tarfile.open(file.name) as archive:
-            archive.extractall(target, filter="tar")
+            archive.extraction_filter = getattr(tarfile, "tar_filter", None)  # Debian 12's Python has no filters
+            archive.extractall(target)
     return sorted(_walk(target, target))
