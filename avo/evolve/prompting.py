@@ -16,6 +16,7 @@ from avo.run import wording
 from avo.text import shorten
 
 _REFERENCE_CHARACTERS, _ARTIFACT_CHARACTERS = 6000, 1000
+_SMALL_ROOM = 20_000  # characters. Told of build.toml, a model with so small a window lists its Python there
 
 
 _sentences = functools.partial(prompt_text, package="avo.evolve")
@@ -41,7 +42,7 @@ def question(
     move = _sentences(guide.move if others or guide.move != "crossover" else "improve")
     answer = _sentences(form).format(entry=memory.task.entry, language=_language(memory.task.entry))
     sections = {
-        "Task": _task(memory, "\n".join(parent.values())),
+        "Task": _task(memory, "\n".join(parent.values()), "build.toml" in parent or room > _SMALL_ROOM),
         "From the user": "\n".join(said.text for said in memory.said),
         "Earlier ideas": "\n".join(map(wording.entry, guide.thoughts)),
         "Recent errors": "\n\n".join(guide.errors),
@@ -53,7 +54,7 @@ def question(
     return "\n\n".join(f"# {title}\n{body}" for title, body in sections.items() if body)
 
 
-def _task(memory: Memory, code: str) -> str:
+def _task(memory: Memory, code: str, native: bool) -> str:
     task = memory.task
     lines = [task.brief.strip(), *task.notes]
     if task.metric:
@@ -65,7 +66,7 @@ def _task(memory: Memory, code: str) -> str:
     if editable := [pattern for pattern in task.editable if not pattern.startswith("!")]:
         lines.append(f"Only these files may change: {', '.join(editable)}.")
     lines += [f"CUDA is compiled for {task.arch}."] * bool(task.arch)
-    lines += [_sentences("native")] * (task.format == "avo")
+    lines += [_sentences("entry"), *[_sentences("native")] * native] * (task.format == "avo")
     if not task.by_command and (reference := task.reference.strip()) and reference not in code:
         lines.append(f"The reference:\n```python\n{shorten(reference, _REFERENCE_CHARACTERS)}\n```")
     return "\n".join(lines)
