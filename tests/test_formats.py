@@ -187,7 +187,8 @@ def test_kernelbench_needs_both_checks(write):
     assert not objection(plain, lambda y, x: plain.reference(x.abs()))
     assert objection(plain, lambda y, x: plain.reference(x.abs()), plain.checks[0])
     assert list(plain.baselines) == ["eager", "torch.compile"]
-    assert plain.baselines["eager"](*Source(plain, {}).inputs()).shape == (4, 3, 8)
+    with pytest.importorskip("torch").enable_grad():  # and puts back what the baseline changes
+        assert not plain.baselines["eager"](*Source(plain, {}).inputs()).requires_grad
     assert any(note.startswith("FLAGGED") for note in Trial(task(0)).notes())
 
 

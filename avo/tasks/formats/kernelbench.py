@@ -55,7 +55,11 @@ class Reference:
             return model(*inputs)
 
     def timed(self, wrap: Callable[[Any], Any]) -> Callable[..., Any]:
-        model = functools.cache(lambda: torch.no_grad()(wrap(self._model(False)).__call__))
+        @functools.cache
+        def model() -> Any:
+            torch.set_grad_enabled(False)  # once, as for a candidate: doing it at each call would slow the baseline
+            return wrap(self._model(False))
+
         return lambda *inputs: model()(*inputs)
 
     @functools.cached_property

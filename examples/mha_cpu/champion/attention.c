@@ -15,6 +15,10 @@
 // operand only and are summed beforehand. Half of the products go this way. Two things keep it accurate: the two
 // forms alternate, so that the excess does not pile up, and the operands are scaled to similar magnitudes.
 // The rounding error is thus relative to a head's typical values, not to each row's own.
+//
+// Where a head's norms prove that no 2^score can overflow, its panels are `calm`: they need no maximum, no clamp and no
+// rescaling. A calm panel checks afterwards that its weights were of a size that keeps the identity accurate.
+// If not, the head is done again with maxima.
 #include <math.h>
 #include <stdlib.h>
 
@@ -34,6 +38,7 @@ enum {
   ROWS = 5,           // rows in a register tile; tiles of ROWS - 1 make up the remainder
   STEP = 16,          // keys are padded to a multiple of this, which such tiles can always cover
   LINE = 16,          // floats in a cache line
+  CORNER = 8,         // see score_corner
   STRIPS = D / ROWS + 1,
 };
 _Static_assert(BLOCK_Q % PANEL == 0 && BLOCK_K % STEP == 0, "blocks must hold whole panels and steps");
@@ -43,27 +48,33 @@ typedef struct {
   vec top[2], total[2];  // the running maximum and sum
   ivec last[2];          // the last key that each query sees
   vec q_excess[2];
+  vec bulk[2];  // the sum of the weights' excess terms without their signs, when calm
+  int fresh;    // o holds nothing yet
+  int calm;
 } Panel;
 
 typedef struct __attribute__((aligned(64))) {
   float k[BLOCK_K][D];
   float v[STRIPS][BLOCK_K * ROWS + 16];  // strips of ROWS columns, key after key
   float k_offset[BLOCK_K][2];            // minus each key's excess
-  float v_offset[BLOCK_K / STEP][2][D];  // minus each column's, from the start of the block to the end of each step
+  float v_offset[BLOCK_K / 8][2][D];     // minus each column's, from the start of the block to every 8th key
 } Block;
 
 // What passes between the three passes.
 typedef struct {
-  vec s[BLOCK_K][2];  // scores, then weights
+  vec s[BLOCK_K + 4][2];  // scores, then weights; `soften` reads 4 rows ahead
   vec top[2], shrink[2];
   vec excess[2];
 } Weights;
 
 // The next head's q, k and v, which are fetched a little at a time while this one computes.
 typedef struct {
-  const float *arrays[3];
-  long done, size;  // in floats
+  const float *q, *k, *v;
+  long done, size, kv_size;  // in floats
 } Ahead;
+
+// The score of a hidden key.
+INLINE vec hidden(int calm) { return splat(calm ? -60 * EXP_UNIT : -INFINITY); }
 
 INLINE long min(long a, long b) { return a < b ? a : b; }
 INLINE long round_up(long n, long step) { return (n + step - 1) / step * step; }
@@ -74,7 +85,8 @@ INLINE void fetch(const float *x, int lines) {
 
 INLINE void fetch_ahead(Ahead *ahead) {
   if (ahead->done >= ahead->size) return;
-  UNROLL for (int i = 0; i < 3; i++) fetch(ahead->arrays[i] + ahead->done, 3);
+  fetch(ahead->q + ahead->done, 3);
+  if (ahead->done < ahead->kv_size) fetch(ahead->k + ahead->done, 3), fetch(ahead->v + ahead->done, 3);
   ahead->done += 3 * LINE;
 }
 
@@ -138,7 +150,8 @@ INLINE void multiply(vec sum[ROWS][2], int rows, const float *a, long row_stride
 // ---- The three passes ----
 
 // Keys from `clear` on may be hidden from some queries. `start` is the block's place in the sequence.
-INLINE void score_tile(Weights *w, const Panel *panel, const Block *block, long key, int rows, long start, long clear) {
+INLINE void score_tile(Weights *w, const Panel *panel, const Block *block, long key, int rows, long start, long clear,
+                       int calm) {
   vec sum[ROWS][2] = {0};
   if (WINOGRAD)
     UNROLL for (int r = 0; r < rows; r++)
@@ -147,39 +160,78 @@ INLINE void score_tile(Weights *w, const Panel *panel, const Block *block, long 
   if (__builtin_expect(start + key + rows > clear, 0))
     UNROLL for (int r = 0; r < rows; r++)
       UNROLL for (int x = 0; x < 2; x++)
-        sum[r][x] = choose((int)(start + key + r) > panel->last[x], splat(-INFINITY), sum[r][x]);
+        sum[r][x] = choose((int)(start + key + r) > panel->last[x], hidden(calm), sum[r][x]);
   UNROLL for (int x = 0; x < 2; x++) {
     vec top = w->top[x];
     UNROLL for (int r = 0; r < rows; r++) top = maximum(top, w->s[key + r][x] = sum[r][x]);
-    w->top[x] = top;
+    if (!calm) w->top[x] = top;
+  }
+}
+
+INLINE void score_tiles(Weights *w, const Panel *panel, const Block *block, long keys, long start, Ahead *ahead, int calm) {
+  const long clear = panel->last[0][0] + 1, whole = keys - (ROWS - keys % ROWS) % ROWS * (ROWS - 1);
+  for (int x = 0; x < 2; x++) w->top[x] = splat(-INFINITY);
+  long key = 0;
+  for (; key < whole; key += ROWS) {
+    fetch_ahead(ahead);
+    score_tile(w, panel, block, key, ROWS, start, clear, calm);
+  }
+  for (; key < keys; key += ROWS - 1) {
+    fetch_ahead(ahead);
+    score_tile(w, panel, block, key, ROWS - 1, start, clear, calm);
   }
 }
 
 NOINLINE void score(Weights *w, const Panel *panel, const Block *block, long keys, long start, Ahead *ahead) {
-  const long clear = panel->last[0][0] + 1, whole = keys - (ROWS - keys % ROWS) % ROWS * (ROWS - 1);
-  for (int x = 0; x < 2; x++) w->top[x] = panel->top[x];
-  long key = 0;
-  for (; key < whole; key += ROWS) {
-    fetch_ahead(ahead);
-    score_tile(w, panel, block, key, ROWS, start, clear);
+  if (panel->calm) score_tiles(w, panel, block, keys, start, ahead, 1);
+  else score_tiles(w, panel, block, keys, start, ahead, 0);
+}
+
+NOINLINE void soften_calm(Weights *w, Panel *panel, long keys) {
+  UNROLL for (int x = 0; x < 2; x++) {
+    vec total = {0}, excess[2] = {0};
+    ivec begun[4];
+    UNROLL for (int i = 0; i < 4; i++) begun[i] = __builtin_convertvector(w->s[i][x], ivec);
+    for (long key = 0; key < keys; key += 8)
+      UNROLL for (int half = 0; half < 2; half++) {
+        vec(*s)[2] = w->s + key + 4 * half, p[4];
+        exp2_finish(p, begun, 4);
+        UNROLL for (int i = 0; i < 4; i++) begun[i] = __builtin_convertvector(s[4 + i][x], ivec);
+        UNROLL for (int i = 0; i < 4; i++) s[i][x] = p[i];
+        total += (p[0] + p[1]) + (p[2] + p[3]);
+        excess[half] += p[2 * x] * p[2 * x + 1];
+      }
+    panel->total[x] += total;
+    panel->bulk[x] += excess[0] + excess[1];
+    w->shrink[x] = splat(1);
+    w->excess[x] = excess[0] - excess[1];
   }
-  for (; key < keys; key += ROWS - 1) {
-    fetch_ahead(ahead);
-    score_tile(w, panel, block, key, ROWS - 1, start, clear);
-  }
+}
+
+// Whether a calm panel's weights were neither much larger nor much smaller than the values, which are about 2.5.
+// The identity's rounding error grows with the excess terms of both, and the output is divided by the total.
+INLINE int stayed_calm(const Panel *panel) {
+  ivec good = ~(ivec){0};
+  for (int x = 0; x < 2; x++)
+    good &= panel->bulk[x] + __builtin_convertvector(panel->last[x], vec) * 1.5f < 10 * panel->total[x];
+  int all = 1;
+  for (int i = 0; i < LANES; i++) all &= good[i];
+  return all;
 }
 
 NOINLINE void soften(Weights *w, Panel *panel, long keys) {
   UNROLL for (int x = 0; x < 2; x++) {
-    const vec top = w->top[x];
-    vec shrink = panel->top[x] - top, total = {0};
-    vec excess = {0};
-    exp2_vectors(&shrink, 1);
+    const vec top = maximum(panel->top[x], w->top[x] - 5 * EXP_UNIT);  // the largest weight is 32, a typical one as when calm
+    const ivec drop = exp2_begin(panel->top[x] - top);
+    vec shrink, total = {0}, excess = {0};
+    exp2_finish(&shrink, &drop, 1);
+    ivec begun[4];  // one round ahead of the polynomial
+    UNROLL for (int i = 0; i < 4; i++) begun[i] = exp2_begin(w->s[i][x] - top);
     for (long key = 0; key < keys; key += 8)
       UNROLL for (int half = 0; half < 2; half++) {
         vec(*s)[2] = w->s + key + 4 * half, p[4];
-        UNROLL for (int i = 0; i < 4; i++) p[i] = s[i][x] - top;
-        exp2_vectors(p, 4);
+        exp2_finish(p, begun, 4);
+        UNROLL for (int i = 0; i < 4; i++) begun[i] = exp2_begin(s[4 + i][x] - top);
         UNROLL for (int i = 0; i < 4; i++) s[i][x] = p[i];
         total += (p[0] + p[1]) + (p[2] + p[3]);
         if (WINOGRAD) excess = half ? excess - p[2 * x] * p[2 * x + 1] : excess + p[2 * x] * p[2 * x + 1];
@@ -196,45 +248,106 @@ INLINE void accumulate_tile(Panel *panel, const Weights *w, const Block *block, 
   vec sum[ROWS][2] = {0};
   if (WINOGRAD)
     UNROLL for (int r = 0; r < rows; r++)
-      UNROLL for (int x = 0; x < 2; x++) sum[r][x] = block->v_offset[keys / STEP - 1][x][d + r] - w->excess[x];
+      UNROLL for (int x = 0; x < 2; x++) sum[r][x] = block->v_offset[keys / 8 - 1][x][d + r] - w->excess[x];
   multiply(sum, rows, block->v[strip], 1, ROWS, w->s, keys);
   UNROLL for (int r = 0; r < rows; r++)
-    UNROLL for (int x = 0; x < 2; x++) panel->o[d + r][x] = panel->o[d + r][x] * w->shrink[x] + sum[r][x];
+    UNROLL for (int x = 0; x < 2; x++)
+      panel->o[d + r][x] = panel->fresh ? sum[r][x] : panel->o[d + r][x] * w->shrink[x] + sum[r][x];
 }
 
-// Meanwhile fetches the panel's rows of the output, `o`, and the next panel's queries, `next_q`.
+// Meanwhile fetches the panel's rows of the output, `o`, and the next panel's queries, `next_q`, unless NULL.
 NOINLINE void accumulate(Panel *panel, const Weights *w, const Block *block, long keys, const float *o, const float *next_q) {
   enum { LINES = PANEL * D / LINE / (STRIPS - 1) + 1 };
   for (long strip = 0; strip < STRIPS - 1; strip++) {
-    fetch(o + strip * LINES * LINE, LINES);
-    fetch(next_q + strip * LINES * LINE, LINES);
+    if (o) fetch(o + strip * LINES * LINE, LINES);
+    if (next_q) fetch(next_q + strip * LINES * LINE, LINES);
     accumulate_tile(panel, w, block, keys, strip, ROWS);
   }
   accumulate_tile(panel, w, block, keys, STRIPS - 1, D % ROWS);
 }
 
-// ---- Packing ----
+// ---- The causal corner ----
 
-// Factors for the packed copies. Those of q and k multiply to log2(e) / sqrt(D), in the units of exp2_vectors.
-typedef struct { float q, k, v; } Scales;
-static const float SCORE_SCALE = 1.44269504f / 8 * EXP_UNIT;
-
-// The mean of |x|, but never 0.
-static float magnitude(const float *x, long rows) {
-  float8 sum[D / 8] = {0};
-  for (long i = 0; i < rows; i++)
-    UNROLL for (int j = 0; j < D / 8; j++) sum[j] += (float8)(((const int8 *)(x + i * D))[j] & 0x7fffffff);
-  UNROLL for (int j = 1; j < D / 8; j++) sum[0] += sum[j];
-  float total = 0;
-  UNROLL for (int i = 0; i < 8; i++) total += sum[0][i];
-  return total / (rows * D) + 1e-30f;
+// A causal panel's last CORNER keys, from `key` on, are hidden from all of its first vector. These two functions
+// take them for the second vector alone, with plain products. This one follows `score`.
+NOINLINE void score_corner(vec s[CORNER], Weights *w, const Panel *panel, const Block *block, long key, long start) {
+  const float(*k)[D] = block->k + key;
+  vec sum[CORNER] = {0};
+  _Pragma("GCC unroll 4") for (long d = 0; d < D; d++)
+    UNROLL for (int i = 0; i < CORNER; i++) sum[i] += k[i][d] * panel->q[d][1];
+  UNROLL for (int i = 0; i < CORNER; i++) {
+    s[i] = choose((int)(start + key + i) > panel->last[1], splat(-INFINITY), sum[i]);
+    w->top[1] = maximum(w->top[1], s[i]);
+  }
 }
 
-// Makes q as large as k, and v about as large as a typical weight, where the largest is 1.
+// This one follows `accumulate`.
+NOINLINE void accumulate_corner(Panel *panel, const vec s[CORNER], const Block *block, long key) {
+  ivec begun[CORNER];
+  vec p[CORNER];
+  UNROLL for (int i = 0; i < CORNER; i++) begun[i] = exp2_begin(s[i] - panel->top[1]);
+  UNROLL for (int i = 0; i < CORNER; i += 4) exp2_finish(p + i, begun + i, 4);
+  UNROLL for (int i = 0; i < CORNER; i++) panel->total[1] += p[i];
+  for (long strip = 0; strip < STRIPS; strip++) {
+    const float *v = &block->v[strip][key * ROWS];
+    vec sum[ROWS] = {0};
+    UNROLL for (int i = 0; i < CORNER; i++)
+      UNROLL for (int r = 0; r < ROWS; r++) sum[r] += v[i * ROWS + r] * p[i];
+    UNROLL for (int r = 0; r < ROWS; r++)
+      if (strip * ROWS + r < D) panel->o[strip * ROWS + r][1] += sum[r];
+  }
+}
+
+// ---- Packing ----
+
+// Factors for the packed copies. Those of q and k multiply to log2(e) / sqrt(D), in the units of exp2_begin.
+typedef struct {
+  float q, k, v;
+  int calm;
+} Scales;
+static const float SCORE_SCALE = 1.44269504f / 8 * EXP_UNIT;
+
+// Over rows: the sum and the maximum of the squares in each of 8 sets of columns.
+typedef struct { float8 sum, most; } Squares;
+
+INLINE void add_squares(Squares *squares, const float *row) {
+  const float8 *x = (const float8 *)row;
+  float8 sum = x[0] * x[0];
+  UNROLL for (int j = 1; j < D / 8; j++) sum += x[j] * x[j];
+  squares->sum += sum;
+  squares->most = maximum8(squares->most, sum);
+}
+
+INLINE double sum8(const float8 *x) {
+  double total = 0;
+  UNROLL for (int i = 0; i < 8; i++) total += (*x)[i];
+  return total;
+}
+
+// The root mean square. Where the squares underflow or overflow, the mean magnitude, but never 0.
+INLINE double typical(const Squares *squares, const float *x, long rows) {
+  const double square = sum8(&squares->sum) / (rows * D);
+  if (square > 1e-30 && square < 1e30) return sqrt(square);
+  double total = 0;
+  for (long i = 0; i < rows * D; i++) total += fabsf(x[i]);
+  return total / (rows * D) + 1e-30;
+}
+
+// Makes q as large as k, and v about as large as a typical weight.
+// The three are read side by side, which keeps more cache misses in flight.
 static Scales balance(const float *q, const float *k, const float *v, long group, long seq) {
-  if (!WINOGRAD) return (Scales){SCORE_SCALE, 1, 1};
-  const float k_scale = sqrt((double)SCORE_SCALE * magnitude(q, group * seq) / magnitude(k, seq));
-  return (Scales){SCORE_SCALE / k_scale, k_scale, 0.05f / magnitude(v, seq)};
+  if (!WINOGRAD) return (Scales){SCORE_SCALE, 1, 1, 0};
+  Squares qq = {0}, kk = {0}, vv = {0};
+  for (long i = 0; i < seq; i++) {
+    add_squares(&qq, q + i * D);
+    add_squares(&kk, k + i * D);
+    add_squares(&vv, v + i * D);
+  }
+  for (long i = seq; i < group * seq; i++) add_squares(&qq, q + i * D);
+  const double q_size = typical(&qq, q, group * seq), k_size = typical(&kk, k, seq);
+  const double bound = sqrt((sum8(&qq.most) + 1e-30) * (sum8(&kk.most) + 1e-30)) * SCORE_SCALE;  // on |score|, by Cauchy-Schwarz
+  const float k_scale = sqrt(SCORE_SCALE * q_size / k_size);
+  return (Scales){SCORE_SCALE / k_scale, k_scale, 2.5 / typical(&vv, v, seq), bound < 120 * EXP_UNIT && q_size * k_size < 1.3};
 }
 
 NOINLINE void pack_keys(Block *block, const float *k, long keys, float scale) {
@@ -255,8 +368,8 @@ NOINLINE void pack_values(Block *block, const float *v, long keys, float scale) 
     const float *from = v + key * D;
     if (keys - key < STEP) from = memcpy(memset(padded, 0, sizeof padded), from, (keys - key) * sizeof padded[0]);
     // Each store is 8 floats wide, and the next key's overwrites the surplus.
-    for (long strip = 0; strip < STRIPS - 1; strip++)
-      UNROLL for (int i = 0; i < STEP; i++)
+    for (long i = 0; i < STEP; i++)
+      UNROLL for (int strip = 0; strip < STRIPS - 1; strip++)
         *(float8 *)&block->v[strip][(key + i) * ROWS] = *(const float8 *)(from + i * D + strip * ROWS) * scale;
     UNROLL for (int i = 0; i < STEP; i++) {
       const float8 x = *(const float8 *)(from + i * D + D - 8) * scale;
@@ -264,16 +377,16 @@ NOINLINE void pack_values(Block *block, const float *v, long keys, float scale) 
     }
     for (long d = 0; WINOGRAD && d < D; d += 8)
       UNROLL for (int x = 0; x < 2; x++) {
-        float8 offset = key ? *(float8 *)&block->v_offset[key / STEP - 1][x][d] : (float8){0};
+        float8 offset = key ? *(float8 *)&block->v_offset[key / 8 - 1][x][d] : (float8){0};
 #define VALUE(j) (*(const float8 *)(from + (i + (j)) * D + d) * scale)
-        UNROLL for (int i = 0; i < STEP; i += 8) offset -= EXCESS(VALUE, x);
-        *(float8 *)&block->v_offset[key / STEP][x][d] = offset;
+        UNROLL for (int i = 0; i < STEP; i += 8)
+          *(float8 *)&block->v_offset[(key + i) / 8][x][d] = offset -= EXCESS(VALUE, x);
       }
   }
 }
 
 // Starts a panel on the queries from `first` on. Lanes beyond the sequence hold zeros.
-NOINLINE void open_panel(Panel *panel, const float *q, long first, long seq, int causal, float scale) {
+NOINLINE void open_panel(Panel *panel, const float *q, long first, long seq, int causal, float scale, int calm) {
   float padded[PANEL][D];
   const float *from = q + first * D;
   if (seq - first < PANEL) from = memcpy(memset(padded, 0, sizeof padded), from, (seq - first) * sizeof padded[0]);
@@ -284,10 +397,10 @@ NOINLINE void open_panel(Panel *panel, const float *q, long first, long seq, int
       transpose8(out, in);
       UNROLL for (int i = 0; i < 8; i++) *(float8 *)((float *)panel->q[d + i] + row) = out[i];
     }
-  memset(panel->o, 0, sizeof panel->o);
   for (int x = 0; x < 2; x++) {
-    panel->top[x] = splat(-INFINITY);
-    panel->total[x] = splat(0);
+    panel->calm = calm;
+    panel->top[x] = splat(calm ? 0 : -INFINITY);
+    panel->total[x] = panel->bulk[x] = splat(0);
     for (int i = 0; i < LANES; i++) panel->last[x][i] = causal ? min(first + x * LANES + i, seq - 1) : seq - 1;
     vec excess = {0};
 #define QUERY(j) panel->q[d + (j)][x]
@@ -325,14 +438,16 @@ static Workspace *workspace(long blocks) {
   static _Thread_local long room;
   if (blocks > room) {
     free(kept);
-    kept = aligned_alloc(64, sizeof(Workspace) + blocks * sizeof(Block));
+    const size_t size = sizeof(Workspace) + blocks * sizeof(Block);
+    kept = aligned_alloc(64, size);
+    if (kept) memset(kept, 0, size);
     room = kept ? blocks : 0;
   }
   return kept;
 }
 
-// One query head against the packed keys and values.
-static void attend(Workspace *space, const float *q, float *o, long seq, int causal, Scales scales, Ahead *ahead) {
+// One query head against the packed keys and values. Returns 0 if a calm panel did not stay so.
+static int attend(Workspace *space, const float *q, float *o, long seq, int causal, Scales scales, Ahead *ahead) {
   for (long base = 0; base < seq; base += BLOCK_Q) {
     const long stop = min(base + BLOCK_Q, seq);
     for (long start = 0; start < (causal ? stop : seq); start += BLOCK_K) {
@@ -341,15 +456,24 @@ static void attend(Workspace *space, const float *q, float *o, long seq, int cau
         Panel *panel = &space->panels[seq <= BLOCK_K ? 0 : (first - base) / PANEL];  // one block needs no state kept
         const long left = (causal ? min(first + PANEL, seq) : seq) - start;
         if (left <= 0) continue;
-        const long keys = round_up(min(left, BLOCK_K), STEP);
-        if (start == 0) open_panel(panel, q, first, seq, causal, scales.q);
+        const int corner = causal && LANES >= CORNER && left <= BLOCK_K && first + PANEL <= seq;
+        const long keys = round_up(min(left, BLOCK_K), STEP) - (corner ? CORNER : 0);
+        vec corner_scores[CORNER];
+        if (start == 0) open_panel(panel, q, first, seq, causal, scales.q, scales.calm && (causal ? first : seq) >= 16);
+        panel->fresh = start == 0;
         score(&space->weights, panel, block, keys, start, ahead);
-        soften(&space->weights, panel, keys);
-        accumulate(panel, &space->weights, block, keys, o + first * D, q + (first + PANEL) * D);
-        if (left <= BLOCK_K) close_panel(panel, o, first, seq, scales.v);
+        if (corner) score_corner(corner_scores, &space->weights, panel, block, keys, start);
+        (panel->calm ? soften_calm : soften)(&space->weights, panel, keys);
+        accumulate(panel, &space->weights, block, keys, left <= BLOCK_K ? o + first * D : NULL,
+                   start == 0 ? q + (first + PANEL) * D : NULL);
+        if (corner) accumulate_corner(panel, corner_scores, block, keys);
+        if (left > BLOCK_K) continue;
+        if (panel->calm && !stayed_calm(panel)) return 0;
+        close_panel(panel, o, first, seq, scales.v);
       }
     }
   }
+  return 1;
 }
 
 // `heads` counts the query heads of the whole batch. Returns 0, or -1 if there is no memory.
@@ -358,15 +482,16 @@ int attention(const float *q, const float *k, const float *v, float *o, int head
   Workspace *space = workspace((seq - 1) / BLOCK_K + 1);
   if (!space) return -1;
   for (long h = 0; h < heads; h += group, k += head, v += head) {
-    const Scales scales = balance(q + h * head, k, v, group, seq);
+    Scales scales = balance(q + h * head, k, v, group, seq);
     for (long start = 0; start < seq; start += BLOCK_K) {
       pack_keys(&space->blocks[start / BLOCK_K], k + start * D, min(BLOCK_K, seq - start), scales.k);
       pack_values(&space->blocks[start / BLOCK_K], v + start * D, min(BLOCK_K, seq - start), scales.v);
     }
     for (long g = h; g < h + group; g++) {
-      const long next = (g + 1) * head, next_kv = g + 1 < h + group ? 0 : head;
-      Ahead ahead = {{q + next, k + next_kv, v + next_kv}, 0, g + 1 < heads ? head : 0};
-      attend(space, q + g * head, o + g * head, seq, causal, scales, &ahead);
+      // Each head of a group fetches its share of the next group.
+      const long share = head / group, done = (g - h) * share;
+      Ahead ahead = {q + (g + group) * head, k + head + done, v + head + done, 0, h + group < heads ? head : 0, share};
+      while (!attend(space, q + g * head, o + g * head, seq, causal, scales, &ahead)) scales.calm = 0;
     }
   }
   return 0;

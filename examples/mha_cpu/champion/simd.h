@@ -39,23 +39,30 @@ INLINE vec maximum(vec a, vec b) {
 #endif
 }
 
+#if LANES > 4
+#define maximum8 _mm256_max_ps
+#else
+#define maximum8(a, b) ((float8)((((a) > (b)) & (int8)(a)) | (~((a) > (b)) & (int8)(b))))
+#endif
+
 // Exponents are given in units of 1 / EXP_UNIT, so that as integers they line up with the fields of a float.
 #define EXP_UNIT 0x1p23f
 
-// x[i] = 2^(x[i] / EXP_UNIT) for n <= 8 vectors of x <= 0, good to about 2e-7.
+// The exponential comes in two halves, so that a loop can overlap them. The first takes x <= 0 to fixed point.
+// It stops at -60, so that not even the product of two results is denormal.
+INLINE ivec exp2_begin(vec x) { return __builtin_convertvector(maximum(x, splat(-60 * EXP_UNIT)), ivec); }
+
+// y[i] = 2^(x[i] / EXP_UNIT), good to about 2e-7, for n <= 4 vectors side by side.
 // With x / EXP_UNIT = whole + f, the integer x plus the bits of 1.0 is the float 2^whole (1 + f). Its mantissa lacks
 // 2^f - (1 + f), so in place of 1.0 we add the bits of h = 1 + (2^f - (1 + f)) / 2, whose ulp is half as large.
-// Results stop at 2^-60, so that not even the product of two is denormal. The vectors advance side by side.
-INLINE void exp2_vectors(vec *x, int n) {
+INLINE void exp2_finish(vec *y, const ivec *x, int n) {
   static const float terms[] = {1.24914718f, -0.323137432f, 0.0539387316f, 0.0193076059f, -0.000194226595f, 0.000938108249f};  // h in 1 + f
-  ivec fixed[8];
-  vec h[8];
-  UNROLL for (int i = 0; i < n; i++) fixed[i] = __builtin_convertvector(maximum(x[i], splat(-60 * EXP_UNIT)), ivec);
-  UNROLL for (int i = 0; i < n; i++) x[i] = (vec)((fixed[i] & 0x007fffff) | 0x3f800000);
+  vec mantissa[4], h[4];
+  UNROLL for (int i = 0; i < n; i++) mantissa[i] = (vec)((x[i] & 0x007fffff) | 0x3f800000);
   UNROLL for (int i = 0; i < n; i++) h[i] = splat(terms[5]);
   UNROLL for (int t = 4; t >= 0; t--)
-    UNROLL for (int i = 0; i < n; i++) h[i] = h[i] * x[i] + terms[t];
-  UNROLL for (int i = 0; i < n; i++) x[i] = (vec)(fixed[i] + (ivec)h[i]);
+    UNROLL for (int i = 0; i < n; i++) h[i] = h[i] * mantissa[i] + terms[t];
+  UNROLL for (int i = 0; i < n; i++) y[i] = (vec)(x[i] + (ivec)h[i]);
 }
 
 // to[j][i] = from[i][j] for an 8 x 8 block
